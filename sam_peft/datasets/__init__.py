@@ -1,0 +1,1 @@
+"""Training samples: shots, the working scale, crops, episodes and the drawn sample."""

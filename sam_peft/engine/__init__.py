@@ -1,0 +1,1 @@
+"""Running a recipe: configs, hooks, checkpoints, device and precision."""

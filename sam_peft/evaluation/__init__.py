@@ -1,0 +1,1 @@
+"""Foreground, region, object, counting and episode metrics."""

@@ -1,0 +1,1 @@
+"""Images and label files, read into and written from one record type. Imports no torch."""

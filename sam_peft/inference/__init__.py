@@ -1,0 +1,1 @@
+"""Tiling, results, traits and the files that prediction writes."""

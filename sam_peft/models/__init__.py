@@ -1,0 +1,1 @@
+"""SAM, its adapters, the heads and the models that configs name."""

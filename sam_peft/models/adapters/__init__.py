@@ -1,0 +1,1 @@
+"""Small trainable modules that attach to the frozen encoder's hook points."""

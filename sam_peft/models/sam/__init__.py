@@ -1,0 +1,1 @@
+"""SAM's weights, encoder and mask decoder, on segment-anything's modules."""

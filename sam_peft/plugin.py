@@ -1,0 +1,1 @@
+"""Registers every part. Configs name this module in `custom_imports`."""

@@ -1,0 +1,1 @@
+"""Overlays, the report and pictures of what a model has learnt."""
