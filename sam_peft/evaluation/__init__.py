@@ -1,1 +1,8 @@
-"""Foreground, region, object, counting and episode metrics."""
+"""Metrics. Importing this package registers them."""
+
+from sam_peft.evaluation.counting import CountMetric
+from sam_peft.evaluation.foreground import ForegroundMetric
+from sam_peft.evaluation.objects import ObjectMetric
+from sam_peft.evaluation.regions import RegionMetric
+
+__all__ = ["CountMetric", "ForegroundMetric", "ObjectMetric", "RegionMetric"]

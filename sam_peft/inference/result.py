@@ -6,6 +6,7 @@ import numpy as np
 
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend
+from sam_peft.inference.traits import Row, in_units, measure
 
 
 @dataclass
@@ -42,3 +43,7 @@ class Result:
     def labels(self) -> np.ndarray:
         """Indices into `legend.classes`."""
         return np.array([instance.label for instance in self.instances], np.int64)
+
+    def to_table(self, pixel_size: float | None = None, unit: str = "mm") -> list[Row]:
+        """The rows of `objects.csv`: in pixels, or in `unit` given a `pixel_size`."""
+        return in_units(measure(self.instances, self.legend, self.shape), pixel_size, unit)
