@@ -1,0 +1,236 @@
+"""What the values of a set of mask images mean: object ids, classes, background or void."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from sam_peft.errors import UserError
+from sam_peft.formats import shapes
+from sam_peft.formats.class_names import (
+    NAME_FILES,
+    Value,
+    find_above,
+    is_background,
+    is_void,
+    read_class_names,
+)
+from sam_peft.formats.files import ImageIndex, fold, split_of, words
+from sam_peft.formats.layout import photo_stems
+from sam_peft.formats.limits import MAX_CLASS_VALUES
+from sam_peft.formats.mask import Mask
+from sam_peft.formats.mask_images import VOID, Patch, read_patches
+from sam_peft.formats.records import Legend, Task
+from sam_peft.formats.source import IGNORE, UNNAMED, Sheet, Source
+
+_ID_WORDS = {"segmentationobject", "instance", "instances", "inst"}
+_CLASS_WORDS = {"segmentationclass", "semantic"}
+_BLACK, _WHITE, _VOC_VOID = (0, 0, 0), (255, 255, 255), (224, 224, 192)
+
+Names = list[str] | dict[Value, str]
+
+
+@dataclass
+class _Map:
+    source: Source
+    sheet: Sheet
+    masks: dict[Value, Mask]
+
+
+def pair_masks(source: Source, masks: list[Path], index: ImageIndex, root: Path) -> None:
+    """Give each mask its photo. The pixels are read later, for all splits together."""
+    from sam_peft.formats.images import image_shape
+
+    for mask in masks:
+        with source.checking(mask):
+            photos = next(filter(None, (index.by_stem[stem] for stem in photo_stems(mask))), None)
+            if not photos:
+                raise UserError("no image has the name of this mask")
+            below = mask.relative_to(source.path)
+            photo = index.nearest(photos, below, mask, split_of(mask.parent, root))
+            source.sheet(photo, mask, *image_shape(mask))
+
+
+def _load(sources: list[Source], names: Names) -> list[_Map]:
+    files: list[tuple[Source, Sheet, list[Patch]]] = []
+    for source in sources:
+        for sheet in source.sheets:
+            with source.checking(sheet.label_file):
+                patches, soft = read_patches(sheet.label_file)
+                files.append((source, sheet, patches))
+                if soft:
+                    source.remarks["Soft edges cut at half brightness"].append(sheet.label_file)
+    # Numbers serve if each has one colour throughout: an optimiser reorders each file's palette.
+    pairs = {(patch.number, patch.colour) for _, _, patches in files for patch in patches}
+    numbers = [number for number, _ in pairs]
+    numbered = None not in numbers and len(set(numbers)) == len(numbers)
+    numbered &= (0, _BLACK) in pairs or all(colour != _BLACK for _, colour in pairs)
+    numbered &= not any(isinstance(value, tuple) for value in names)
+    maps = []
+    for source, sheet, patches in files:
+        groups: dict[Value, list[Mask]] = {}
+        for patch in patches:
+            value = patch.number if numbered and patch.number is not None else patch.colour
+            groups.setdefault(value, []).append(patch.mask)
+        masks = {value: shapes.union(group, sheet.frame) for value, group in groups.items()}
+        maps.append(_Map(source, sheet, masks))
+    return maps
+
+
+def _areas(maps: list[_Map]) -> Counter[Value]:
+    areas: Counter[Value] = Counter()
+    for item in maps:
+        areas.update({value: mask.area for value, mask in item.masks.items()})
+    return areas
+
+
+def _background(areas: Counter[Value]) -> Value | None:
+    return next((value for value in (0, _BLACK, _WHITE) if value in areas), None)
+
+
+def _void(maps: list[_Map], background: Value | None) -> set[Value]:
+    """255 is void beside small numbers. It is a class in 0/255 and in 0/128/255."""
+    values = {value for item in maps for value in item.masks}
+    numbers = {value for value in values if isinstance(value, int)} - {0, VOID}
+    mixed = numbers != {1} or any({1, VOID} <= item.masks.keys() for item in maps)
+    void: set[Value] = {value for value in numbers if isinstance(value, int) and value < 0}
+    return void | {_VOC_VOID} | ({VOID} if numbers and max(numbers) < 60 and mixed else set())
+
+
+def _look_like_ids(maps: list[_Map], reserved: set[Value | None], task: Task | None) -> bool:
+    """Ids mark one connected part each, and there are many or they count up from 1."""
+    used = [item.masks.keys() - reserved for item in maps]
+    most = max(map(len, used))
+    if most < 2:
+        return False
+    whole = [
+        shapes.count_parts(item.masks[value]) == 1
+        for item, values in zip(maps, used, strict=True)
+        for value in values
+    ]
+    counting = all(values == set(range(1, len(values) + 1)) for values in used)
+    varied = len({len(values) for values in used if values}) > 1
+    likely = most >= 5 or (counting and varied) or task == "objects"
+    return likely and sum(whole) >= (0.6 if most >= 20 else 0.8) * len(whole)
+
+
+def _named_values(names: Names, areas: Counter[Value]) -> dict[Value, str]:
+    if isinstance(names, dict):
+        return names
+    numbers = {value for value in areas if isinstance(value, int)} - {VOID}
+    if not names or is_background(names[0]):
+        return dict(enumerate(names))
+    # A list may leave the background out, and so count from 1.
+    from_one = len(names) in numbers or areas[0] > 0.8 * areas.total()
+    return dict(enumerate(["background", *names] if from_one else names))
+
+
+def _class_legend(maps: list[_Map], names: Names) -> tuple[Legend, dict[Value, str]]:
+    """The legend, and the class name or IGNORE of each value that is not background."""
+    areas = _areas(maps)
+    background = _background(areas)
+    void = _void(maps, background)
+    values = sorted(areas.keys() - void - {background})  # type: ignore[type-var]
+    listed = [name for name in _named_values(names, areas).values() if not is_background(name)]
+    binary = len(values) == 1 or (values == [1, VOID] and VOID not in void)
+    if binary and (len(listed) < 2 and not isinstance(names, dict)):
+        name = listed[0] if listed else "foreground"
+        meaning = dict.fromkeys(values, name) | dict.fromkeys(void, IGNORE)
+        return Legend("regions", (name,), (values[-1],), background), meaning
+    if len(values) > MAX_CLASS_VALUES:
+        raise UserError(f"its masks have {len(values)} values: too many for classes, and no ids")
+    if not names:
+        named = {value: f"class {value}" for value in values}
+    else:
+        named = _named_values(names, areas)
+        void = (void | {VOID}) - named.keys()
+        if not any(map(is_background, named.values())) and background in named:
+            background = None
+        background = next((v for v, name in named.items() if is_background(name)), background)
+        if unnamed := [value for value in values if value not in {*named, *void, background}]:
+            raise UserError(f"its masks have values that the class list lacks: {unnamed[:9]}")
+    void |= {value for value, name in named.items() if is_void(name)}
+    named = {value: name for value, name in named.items() if value not in {*void, background}}
+    legend = Legend("regions", tuple(named.values()), tuple(named), background)
+    return legend, named | dict.fromkeys(void, IGNORE)
+
+
+def _add_ids(item: _Map, reserved: set[Value | None], void: set[Value], name: str) -> None:
+    masks = [mask for value, mask in item.masks.items() if value not in reserved]
+    if len(masks) > 16 and median(mask.area for mask in masks) < 4:
+        raise UserError("most of its values cover a few pixels; export it without smoothing")
+    for mask in masks:
+        item.sheet.add(name, mask)
+    for value in void & item.masks.keys():
+        item.sheet.add(IGNORE, item.masks[value])
+
+
+def _name_by_class_map(objects: Sheet, classes: Sheet) -> None:
+    """VOC keeps the classes of its objects in a second image."""
+    for number, (unnamed, mask, score) in enumerate(objects.objects):
+        overlaps = [(mask.overlap(region), name) for name, region, _ in classes.objects]
+        overlap, name = max(overlaps, default=(0, unnamed))
+        objects.objects[number] = (name if overlap else unnamed, mask, score)
+    objects.ignore = objects.ignore or classes.ignore
+
+
+def _interpret(sources: list[Source], task: Task | None) -> str:
+    names: Names = []
+    if names_file := find_above(sources[0].path, NAME_FILES):
+        with sources[0].checking(names_file):
+            names = read_class_names(names_file)
+    maps = _load(sources, names)
+    if not maps:
+        return ""
+    areas = _areas(maps)
+    background = _background(areas)
+    void = _void(maps, background)
+    reserved = {background, *void}
+    hints = {*words(sources[0].path.name), *words(maps[0].sheet.label_file.stem)[-1:]}
+    named = _named_values(names, areas)
+    listed = [name for name in named.values() if not is_background(name)]
+    all_named = areas.keys() - reserved <= named.keys()
+    many = max(len(item.masks.keys() - reserved) for item in maps) > 1
+    if (hints & _ID_WORDS and (many or "segmentationobject" in hints)) or (
+        not hints & _CLASS_WORDS and not all_named and _look_like_ids(maps, reserved, task)
+    ):
+        for item in maps:
+            with item.source.checking(item.sheet.label_file):
+                _add_ids(item, reserved, void, listed[0] if len(listed) == 1 else UNNAMED)
+        return "Mask values are object ids. If they are classes, name them in a classes.txt."
+    with sources[0].checking(sources[0].path):
+        legend, meaning = _class_legend(maps, names)
+        for item in maps:
+            item.source.legend, item.source.classes = legend, list(legend.classes)
+            for value, mask in item.masks.items():
+                if value in meaning:
+                    item.sheet.add(meaning[value], mask)
+        shown = {**meaning, legend.background: "background"}
+        key = ", ".join(f"{value} = {shown[value]}" for value in sorted(areas) if value in shown)
+        origin = f" (named by {names_file})" if names else ""
+        return f"Mask values{origin}: {key.replace(IGNORE, 'ignored')}."
+    return ""
+
+
+def is_class_half(source: Source, sources: list[Source]) -> bool:
+    """Whether this is VOC's SegmentationClass folder, beside a SegmentationObject folder."""
+    return fold(source.path.name) == "segmentationclass" and any(
+        other.path.parent == source.path.parent and fold(other.path.name) == "segmentationobject"
+        for other in sources
+    )
+
+
+def read_mask_sets(sources: list[Source], halves: list[Source], task: Task | None) -> list[str]:
+    """Fill the sheets of `sources`, with classes from VOC's `halves`. Returns lines for the log."""
+    note = _interpret(sources, task)
+    if halves:
+        _interpret(halves, "regions")
+        classes = {sheet.image: sheet for half in halves for sheet in half.sheets}
+        for source in sources:
+            source.classes = halves[0].classes
+            for sheet in source.sheets:
+                if sheet.image in classes:
+                    _name_by_class_map(sheet, classes[sheet.image])
+        sources[0].problems += [problem for half in halves for problem in half.problems]
+        note = "Objects are from SegmentationObject, and their classes from SegmentationClass."
+    return [note] if note else []
