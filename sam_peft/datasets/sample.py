@@ -91,10 +91,10 @@ class _Scene:
             stone = np.array([150, 138, 112]) * rng.uniform(0.6, 1.2)
             radius = rng.uniform(3, 13) * self.unit
             self.blade(self.anywhere(), rng.uniform(0, np.pi), radius, radius * 0.75, stone)
-        for _ in range(55):
+        for _ in range(130):
             self.leaf(self.anywhere(), rng.uniform(0.45, 0.8))
         self.pixels = cv2.GaussianBlur(self.pixels, (0, 0), rng.uniform(1.2, 2.5))
-        for _ in range(40):
+        for _ in range(85):
             self.leaf(self.anywhere(), rng.uniform(0.8, 1.25))
         plants = [self.anywhere() for _ in range(3 + pods // 9)]
         ripeness = rng.uniform(0, 0.5)

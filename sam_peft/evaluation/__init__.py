@@ -4,5 +4,6 @@ from sam_peft.evaluation.counting import CountMetric
 from sam_peft.evaluation.foreground import ForegroundMetric
 from sam_peft.evaluation.objects import ObjectMetric
 from sam_peft.evaluation.regions import RegionMetric
+from sam_peft.evaluation.scoring import ReportMetric
 
-__all__ = ["CountMetric", "ForegroundMetric", "ObjectMetric", "RegionMetric"]
+__all__ = ["CountMetric", "ForegroundMetric", "ObjectMetric", "RegionMetric", "ReportMetric"]

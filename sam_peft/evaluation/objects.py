@@ -59,7 +59,7 @@ def _average_precision(hits: np.ndarray, objects: int) -> float:
 def _at_half_overlap(iou: np.ndarray, true: int, found: int) -> dict[str, float]:
     if not true and not found:
         return {}
-    right = np.count_nonzero(iou)
+    right = int(np.count_nonzero(iou))
     figures = {"precision": right / max(found, 1)}
     if true:
         figures["recall"] = right / true

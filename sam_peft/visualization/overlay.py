@@ -21,8 +21,9 @@ Colour = tuple[int, int, int]
 
 
 def distinct_colour(index: int) -> Colour:
-    """Bright RGB colours, a golden angle apart. The first, magenta, stands out from plants."""
-    red, green, blue = colorsys.hsv_to_rgb((0.88 + 0.618034 * index) % 1, 0.8, 1)
+    """Bright RGB colours, spread by the golden ratio over all hues but the green of plants."""
+    hue = 0.47 + 0.7 * ((0.56 + 0.618034 * index) % 1)
+    red, green, blue = colorsys.hsv_to_rgb(hue % 1, 0.8, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 

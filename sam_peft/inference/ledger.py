@@ -1,0 +1,63 @@
+"""Knowing which files in a folder we wrote, so that nobody else's work is overwritten."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sam_peft.errors import UserError
+from sam_peft.formats.atomic import atomic_path
+
+
+def key_of(name: str) -> str:
+    """A file name that stands for any text."""
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+
+
+def _digest(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest().encode()
+
+
+class Ledger:
+    """Lists, in `book`, the digest of everything that was written to each file under `root`."""
+
+    def __init__(self, root: Path, book: Path) -> None:
+        self.root, self.book = root, book
+
+    def _page(self, path: Path) -> Path:
+        return self.book / key_of(path.relative_to(self.root).as_posix())
+
+    def wrote(self, path: Path) -> bool:
+        """Whether we ever wrote to `path`, whatever it holds now."""
+        return self._page(path).exists()
+
+    def check(self, paths: Iterable[Path]) -> None:
+        """Refuse unless each of `paths` is absent or just as we wrote it."""
+        theirs = [
+            path
+            for path in paths
+            if path.exists()
+            and not (self.wrote(path) and _digest(path) in self._page(path).read_bytes())
+        ]
+        if theirs:
+            cause = "has been edited" if self.wrote(theirs[0]) else "is not from a prediction"
+            more = f" (and {len(theirs) - 1} more)" if len(theirs) > 1 else ""
+            raise UserError(
+                f"{theirs[0]}{more} {cause} and would be lost. Choose another --out, or move it."
+            )
+
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[Path]:
+        """Yield a draft beside `path`, which replaces it unless it is someone else's."""
+        with atomic_path(path) as draft:
+            yield draft
+            self.check([path])
+            # Listed before it is in place, and beside older digests: a kill disowns neither.
+            self.book.mkdir(parents=True, exist_ok=True)
+            with self._page(path).open("ab") as page:
+                page.write(_digest(draft) + b"\n")

@@ -1,0 +1,207 @@
+"""The folder of results that `predict` fills: which files it has, and which are up to date.
+
+A hidden folder keeps an entry for each finished image, written after the image's own files. The
+tables, the COCO file and the report are streamed from the entries when all images are done.
+"""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from sam_peft.errors import UserError
+from sam_peft.formats.atomic import write_text
+from sam_peft.formats.coco import write_coco
+from sam_peft.formats.files import fold
+from sam_peft.formats.labelme import write_labelme
+from sam_peft.formats.mask_images import write_mask_image
+from sam_peft.formats.records import Legend, Record
+from sam_peft.inference.ledger import Ledger, key_of
+from sam_peft.inference.packing import pack, unpack
+from sam_peft.inference.result import Result
+from sam_peft.inference.tables import write_csv
+from sam_peft.inference.traits import COLUMNS, count_by_class, in_units, measure
+from sam_peft.visualization.overlay import write_overlay
+from sam_peft.visualization.panel import Panel, areas_by_class
+from sam_peft.visualization.report import Report, write_report
+
+SUFFIXES = {"overlays": ".jpg", "masks": ".png", "labelme": ".json"}
+SUMMARIES = ("annotations.json", "counts.csv", "objects.csv", "label_next.csv", "report.html")
+
+
+@dataclass(frozen=True)
+class Job:
+    """An image, the stem of its own output files, and a stamp that changes when it does."""
+
+    path: Path
+    name: str
+    stem: str
+    stamp: str
+
+
+def make_jobs(images: Sequence[tuple[Path, str]]) -> list[Job]:
+    """`a.jpg` has the stem `a`, or `a.jpg` where there is an `a.png` too."""
+    stems = [str(PurePosixPath(name).with_suffix("")) for _, name in images]
+    uses = Counter(map(fold, stems))
+    jobs, taken = [], set()
+    for (path, name), stem in zip(images, stems, strict=True):
+        stem = stem if uses[fold(stem)] == 1 else name
+        while fold(stem) in taken:
+            stem += "_"
+        taken.add(fold(stem))
+        # A dangling link has no status. Reading it reports that.
+        status = path.stat() if path.exists() else None
+        stamp = json.dumps([name, status and [status.st_size, status.st_mtime_ns]])
+        jobs.append(Job(path, name, stem, stamp))
+    return jobs
+
+
+class OutputFolder:
+    def __init__(self, root: Path, legend: Legend, labelme: bool) -> None:
+        self.root, self.legend = root, legend
+        self.kinds = [kind for kind in SUFFIXES if labelme or kind != "labelme"]
+        self.state = root / ".sam_peft"
+        self.entries = self.state / "images"
+        self.ledger = Ledger(root, self.state / "written")
+
+    def _file(self, job: Job, kind: str) -> Path:
+        return self.root / kind / f"{job.stem}{SUFFIXES[kind]}"
+
+    def _entry(self, job: Job, part: str = "result") -> Path:
+        return self.entries / f"{key_of(job.stem)}.{part}"
+
+    def _is_current(self, job: Job) -> bool:
+        if not self._entry(job).exists():
+            return False
+        with self._entry(job).open(encoding="utf-8") as entry:
+            return entry.readline().rstrip() == job.stamp
+
+    def _missing(self, job: Job) -> list[str]:
+        return [kind for kind in self.kinds if not self._file(job, kind).exists()]
+
+    @contextmanager
+    def claimed(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """Keep other runs out, having made sure that the folder is no input and nobody's work."""
+        if self.root.exists() and not self.root.is_dir():
+            raise UserError(f"{self.root} is a file; --out names a folder.")
+        folders = [self.root / kind for kind in SUFFIXES]
+        resolved = {folder.resolve() for folder in folders}
+        for job in jobs:
+            if resolved.intersection(job.path.resolve().parents):
+                raise UserError(f"{job.path} lies where results would go. Choose another --out.")
+        self.ledger.check(self.root / name for name in SUMMARIES)
+        for folder in folders:
+            if not self.state.exists() and folder.exists() and any(folder.iterdir()):
+                raise UserError(f"{folder} is not from a prediction. Choose another --out.")
+        self.state.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.state / "lock").acquire(timeout=0)
+        except Timeout as error:
+            raise UserError(f"Another prediction is writing to {self.root}.") from error
+        with lock:
+            yield
+
+    def prepare(self, jobs: Sequence[Job], settings: str) -> list[Job]:
+        """Remove what is out of date, or refuse with nothing removed. Return the jobs to do.
+
+        Other settings' results go only if all their images are among `jobs`, to be done again.
+        """
+        settings_file = self.state / "settings"
+        same = settings_file.exists() and settings_file.read_text(encoding="utf-8") == settings
+        stale = [job for job in jobs if not (same and self._is_current(job))]
+        files = [self._file(job, kind) for job in stale for kind in SUFFIXES]
+        present = [path for kind in SUFFIXES for path in (self.root / kind).rglob("*")]
+        if not same:
+            if set(self.entries.glob("[!.]*.result")) - {self._entry(job) for job in jobs}:
+                raise UserError(
+                    f"{self.root} holds other images' results from another model or scale. "
+                    "Choose another --out."
+                )
+            files += filter(self.ledger.wrote, present)
+        files = list(dict.fromkeys(files))
+        self.ledger.check(files)
+        if stale:
+            files += [self.root / name for name in SUMMARIES]
+        left_by_kills = [
+            path
+            for path in (*present, *self.root.iterdir(), *self.entries.glob("*"))
+            if path.name.startswith(".partial-") and path.is_file()
+        ]
+        # Entries go first: without one, whatever remains of an image's files is out of date.
+        for path in (*map(self._entry, stale), *files, *left_by_kills):
+            path.unlink(missing_ok=True)
+        if not same:
+            shutil.rmtree(self.entries, ignore_errors=True)
+            write_text(settings_file, settings)
+        return [job for job in jobs if not self._entry(job).exists() or self._missing(job)]
+
+    def write_image(self, job: Job, image: np.ndarray, result: Result, photo_pixels: int) -> None:
+        legend, instances = self.legend, result.instances
+        record = Record(job.path, job.name, result.shape, instances)
+        for kind in self._missing(job):
+            with self.ledger.writing(self._file(job, kind)) as draft:
+                if kind == "overlays":
+                    write_overlay(draft, image, record, legend)
+                else:
+                    (write_mask_image if kind == "masks" else write_labelme)(draft, legend, record)
+        panel = Panel.of(job.name, image, photo_pixels)
+        panel.draw("found", instances)
+        panel.found = areas_by_class(instances, len(legend.classes))
+        panel.overlay = self._file(job, "overlays").relative_to(self.root).as_posix()
+        panel.save(self._entry(job, "panel"))
+        entry = {
+            "shape": [int(side) for side in result.shape],
+            "instances": pack(instances),
+            "counts": count_by_class(instances, legend),
+            "traits": measure(instances, legend, result.shape),
+            "suggested_scale": result.suggested_scale and float(result.suggested_scale),
+            "doubt": float(result.doubt),
+        }
+        write_text(self._entry(job), f"{job.stamp}\n{json.dumps(entry, separators=(',', ':'))}")
+
+    def read(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, dict[str, Any]]]:
+        """The entries of those `jobs` that are done, one at a time."""
+        for job in jobs:
+            if self._entry(job).exists():
+                yield job, json.loads(self._entry(job).read_bytes().partition(b"\n")[2])
+
+    def write_summaries(
+        self, jobs: Sequence[Job], report: Report, pixel_size: float | None, unit: str
+    ) -> None:
+        counts = (
+            {"image": job.name, "class": name, "count": count}
+            for job, entry in self.read(jobs)
+            for name, count in zip(self.legend.classes, entry["counts"], strict=True)
+        )
+        with self.ledger.writing(self.root / "counts.csv") as draft:
+            write_csv(draft, ("image", "class", "count"), counts)
+        traits = (
+            {"image": job.name, **row}
+            for job, entry in self.read(jobs)
+            for row in in_units(entry["traits"], pixel_size, unit)
+        )
+        with self.ledger.writing(self.root / "objects.csv") as draft:
+            write_csv(draft, ("image", *COLUMNS[self.legend.task]), traits)
+        with self.ledger.writing(self.root / "annotations.json") as draft:
+            write_coco(draft, self.legend, (_record(*done) for done in self.read(jobs)))
+        self._write_ranking(jobs)
+        panels = [self._entry(job, "panel") for job in jobs if self._entry(job).exists()]
+        with self.ledger.writing(self.root / "report.html") as draft:
+            write_report(draft, report, panels)
+
+    def _write_ranking(self, jobs: Sequence[Job]) -> None:
+        rows = [{"image": job.name, "doubt": entry["doubt"]} for job, entry in self.read(jobs)]
+        with self.ledger.writing(self.root / "label_next.csv") as draft:
+            write_csv(draft, ("image", "doubt"), sorted(rows, key=lambda row: -row["doubt"]))
+
+
+def _record(job: Job, entry: dict[str, Any]) -> Record:
+    shape = tuple(entry["shape"])
+    return Record(job.path, job.name, shape, unpack(entry["instances"], shape))

@@ -1,0 +1,239 @@
+import csv
+import json
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+
+from sam_peft.errors import UserError
+from sam_peft.formats.folders import read_data
+from sam_peft.formats.records import Legend
+from sam_peft.inference.batch import predict_images
+from tests.drawn_results import Threshold, box, photograph
+from tests.two_ranks import run_ranks
+
+
+def row(count):
+    return [box(5 + 12 * index, 10, 8, 4 + index) for index in range(count)]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """Image N has N ripe objects, and the last one an unripe one as well."""
+    for count in range(5):
+        extra = [box(0, 60, 30, 10, 1)] * (count == 4)
+        photograph(tmp_path / "photos" / f"{count}.png", row(count) + extra)
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def table(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def contents(folder):
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+    return {n: p.read_bytes() for n, p in files.items() if p.is_file() and ".sam_peft" not in n}
+
+
+def test_every_file_tells_the_same_story(photos, out):
+    assert predict_images(Threshold(), [photos], out, pixel_size=0.5, labelme=True) == []
+    counts = [tuple(line.values()) for line in table(out / "counts.csv")]
+    assert counts[:2] == [("0.png", "ripe", "0"), ("0.png", "unripe", "0")]
+    assert [int(count) for *_, count in counts] == [0, 0, 1, 0, 2, 0, 3, 0, 4, 1]
+    objects, coco = table(out / "objects.csv"), COCO(out / "annotations.json")
+    assert list(objects[0].values()) == [
+        *("1.png", "1", "ripe", "0.9", "8", "4", "2", "4.5", "6", "", "False", "mm")
+    ]
+    assert len(coco.imgs) == len(list((out / "overlays").iterdir())) == 5
+    for line, annotation in zip(objects, coco.anns.values(), strict=True):
+        assert coco.imgs[annotation["image_id"]]["file_name"] == line["image"]
+        assert coco.cats[annotation["category_id"]]["name"] == line["class"]
+        mask = np.asarray(Image.open(out / "masks" / line["image"])) == int(line["id"])
+        assert np.array_equal(coco.annToMask(annotation), mask)
+        assert np.asarray(Image.open(photos / line["image"])).any(2)[mask].all()
+        assert mask.sum() / 4 == float(line["area"])
+    assert [line["image"][0] for line in table(out / "label_next.csv")] == list("43210")
+    mended = read_data(out / "labelme").splits["train"]
+    assert [len(record.instances) for record in mended] == [0, 1, 2, 3, 5]
+
+
+def test_regions_get_areas_shares_and_their_class_values(photos, out):
+    predict_images(Threshold(Legend("regions", ("a", "b"), (7, 9))), [photos / "4.png"], out)
+    assert [list(line.values()) for line in table(out / "objects.csv")] == [
+        ["4.png", "a", "176", "0.009166667", "px"],
+        ["4.png", "b", "300", "0.015625", "px"],
+    ]
+    assert [line["count"] for line in table(out / "counts.csv")] == ["4", "1"]
+    assert set(np.unique(Image.open(out / "masks" / "4.png"))) == {0, 7, 9}
+
+
+def test_unreadable_images_are_reported_and_the_rest_done(photos, out):
+    predict_images(Threshold(), [photos], out)
+    (photos / "2.png").write_text("not a picture")
+    (photos / "link.png").symlink_to(photos / "gone.png")
+    first, second = predict_images(Threshold(), [photos], out)
+    assert "2.png" in first and "link.png" in second
+    assert {line["image"][0] for line in table(out / "counts.csv")} == set("0134")
+    assert not (out / "masks" / "2.png").exists()
+    assert first in (out / "report.html").read_text(encoding="utf-8")
+    assert len(predict_images(Threshold(), [photos / "2.png"], out)) == 1
+    assert table(out / "counts.csv") == []
+
+
+def test_like_names_stay_apart_and_odd_names_stay_text(tmp_path, out):
+    names = ["a/x.png", "b/x.png", "b/x.jpg", "b/X.jpg.png", "b/=1+1.png", 'b/<b>é,".png']
+    for count, name in enumerate(names):
+        photograph(tmp_path / name, row(count))
+    predict_images(Threshold(Legend("objects", ("@pod",))), [tmp_path / "a", tmp_path / "b"], out)
+    counts = table(out / "counts.csv")
+    by_count = {int(line["count"]): line["image"] for line in counts}
+    assert len(set(by_count.values())) == 6 and counts[0]["class"] == "'@pod"
+    assert (by_count[4], by_count[5]) == ("'=1+1.png", '<b>é,".png')
+    masks = (out / "masks").rglob("*.png")
+    assert sorted(np.asarray(Image.open(mask)).max() for mask in masks) == list(range(6))
+
+
+def test_a_stopped_run_continues_to_the_same_files(photos, out, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        predict_images(Threshold(stop_at=4), [photos], out)
+    (out / "masks" / ".partial-1-3.png").write_text("left by a kill")
+    predict_images(model := Threshold(), [photos], out)
+    predict_images(Threshold(), [photos], tmp_path / "unbroken")
+    assert model.calls == 2 and contents(out) == contents(tmp_path / "unbroken")
+
+
+def test_only_changed_images_and_missing_files_are_done_again(photos, out):
+    predict_images(Threshold(), [photos], out)
+    photograph(photos / "1.png", row(7))
+    (out / "masks" / "3.png").unlink()
+    predict_images(model := Threshold(), [photos], out, pixel_size=2, unit="cm")
+    assert model.calls == 2 and (out / "masks" / "3.png").exists()
+    assert table(out / "counts.csv")[2]["count"] == "7"
+    assert {line["unit"] for line in table(out / "objects.csv")} == {"cm"}
+
+
+@pytest.mark.parametrize(("identity", "scale"), [("second", None), ("first", 2)])
+def test_two_models_or_scales_never_mix(photos, out, identity, scale):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    before = contents(out)
+    with pytest.raises(UserError, match="another model or scale"):
+        predict_images(Threshold(identity=identity), [photos / "1.png"], out, scale=scale)
+    assert contents(out) == before
+    with pytest.raises(KeyboardInterrupt):
+        predict_images(Threshold(identity=identity, stop_at=2), [photos], out, scale=scale)
+    assert set(contents(out)) == {"masks/0.png", "overlays/0.jpg"}
+    predict_images(model := Threshold(), [photos], out)
+    assert model.calls == 5
+
+
+@pytest.mark.parametrize(
+    "name", ["labelme/2.json", "masks/2.png", "counts.csv", "annotations.json"]
+)
+def test_edited_files_are_never_lost(photos, out, name):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    (out / name).write_text("mended")
+    before = contents(out)
+    with pytest.raises(UserError, match="has been edited"):
+        predict_images(model := Threshold(identity="second"), [photos], out)
+    assert model.calls == 0 and contents(out) == before
+
+
+def test_an_edited_label_file_does_not_hold_up_the_other_images(photos, out):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    (out / "labelme" / "2.json").write_text("mended")
+    shutil.rmtree(out / "overlays")
+    photograph(photos / "new.png", row(1))
+    predict_images(Threshold(), [photos], out, labelme=True)
+    assert (out / "labelme" / "2.json").read_text() == "mended"
+    assert len(list((out / "overlays").iterdir())) == 6
+
+
+@pytest.mark.parametrize("theirs", ["annotations.json", "masks/other.png", "report.html"])
+def test_a_labelled_folder_is_no_place_for_results(photos, theirs):
+    root = photos.parent
+    (root / theirs).parent.mkdir(exist_ok=True)
+    (root / theirs).write_text("labels")
+    before = sorted(root.rglob("*"))
+    for given, out in ((photos, photos), (photos, root), (photos, photos / "0.png")):
+        with pytest.raises(UserError, match="--out"):
+            predict_images(Threshold(), [given], out)
+    assert sorted(root.rglob("*")) == before and (root / theirs).read_text() == "labels"
+
+
+def test_results_inside_the_input_folder_are_not_taken_for_input(photos):
+    for _ in range(2):
+        predict_images(Threshold(), [photos], photos / "results")
+    assert len(table(photos / "results" / "counts.csv")) == 10
+    with pytest.raises(UserError, match="where results would go"):
+        predict_images(Threshold(), [photos / "results" / "masks"], photos / "results")
+
+
+def test_a_second_run_into_a_busy_folder_is_refused(photos, out):
+    class Intruding(Threshold):
+        def __call__(self, image, scale=None):
+            with pytest.raises(UserError, match="Another prediction"):
+                predict_images(Threshold(identity="second"), [photos], out)
+            return super().__call__(image)
+
+    assert predict_images(Intruding(), [photos / "1.png"], out) == []
+
+
+def test_a_failed_write_fails_the_run(photos, out, monkeypatch):
+    def full_disk(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("sam_peft.inference.output.write_mask_image", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        predict_images(Threshold(), [photos / "1.png"], out)
+    assert not (out / "counts.csv").exists()
+
+
+def test_a_suggested_scale_is_logged_and_reported_also_after_a_stop(photos, out, caplog):
+    with pytest.raises(KeyboardInterrupt):
+        predict_images(Threshold(suggested_scale=0.48, stop_at=4), [photos], out)
+    predict_images(Threshold(notes=("Trained on drawings.",)), [photos], out)
+    report = (out / "report.html").read_text(encoding="utf-8")
+    assert "Trained on drawings." in report
+    assert all("3 of 5" in text and "--scale 0.48" in text for text in (caplog.text, report))
+
+
+def test_images_and_results_are_let_go(tmp_path, out):
+    held = []
+
+    class Watching(Threshold):
+        def __call__(self, image, scale=None):
+            assert sum(each() is not None for each in held) <= 6
+            result = super().__call__(image)
+            held.extend([weakref.ref(image), weakref.ref(result.instances[0])])
+            return result
+
+    paths = [photograph(tmp_path / f"{index}.png", row(1)) for index in range(12)]
+    predict_images(Watching(), paths, out)
+    assert len(held) == 24
+
+
+RANK = """
+import json, sys
+from sam_peft.inference.batch import predict_images
+from drawn_results import Threshold
+model = Threshold()
+failed = predict_images(model, [sys.argv[1]], sys.argv[2])
+print(json.dumps([model.calls, failed]))
+"""
+
+
+def test_two_ranks_write_what_one_process_does(photos, out, tmp_path):
+    (photos / "2.png").write_text("not a picture")
+    failed = predict_images(Threshold(), [photos], tmp_path / "alone")
+    outputs = run_ranks(RANK, photos, out)
+    assert [json.loads(text) for text in outputs] == [[2, failed], [2, []]]
+    assert contents(out) == contents(tmp_path / "alone")
