@@ -1,1 +1,13 @@
 """Registers every part. Configs name this module in `custom_imports`."""
+
+# ruff: noqa: F401
+
+from sam_peft.datasets import colour, crops, few_shot, packing
+from sam_peft.engine import adapter_file, hooks, optimizer
+from sam_peft.evaluation import counting, foreground, objects, regions
+from sam_peft.models.adapters import dsga, lora
+from sam_peft.models.heads import foreground as foreground_head
+from sam_peft.models.heads import fusion, instance, prompts, suppression
+from sam_peft.models.losses import combined
+from sam_peft.models.sam import encoder
+from sam_peft.models.segmentors import adapted_sam, preprocessor

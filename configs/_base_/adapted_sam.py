@@ -1,0 +1,17 @@
+# One encoder with no adapter yet, and both heads.
+model = dict(
+    type="AdaptedSAM",
+    legend=dict(task="objects", classes=["pod"]),
+    backbone=dict(type="SAMBackbone", weights="vit_b", adapters=dict()),
+    fusion=dict(type="MultiLevelFusion"),
+    foreground_head=dict(type="ForegroundHead", loss=dict(type="CombinedLoss")),
+    instance_head=dict(
+        type="InstanceHead",
+        sampler=dict(type="PeakPrompts"),
+        suppression=dict(type="MaskSuppression"),
+        loss=dict(type="CombinedLoss"),
+    ),
+    tiling=dict(size=224, overlap=16),
+    score_threshold=0.5,
+    second_look=1.5,
+)

@@ -1,0 +1,36 @@
+# Augmented 224 px crops at the working scale. With no data_root, the drawn sample is used.
+train_dataloader = dict(
+    batch_size=1,
+    num_workers=0,
+    sampler=dict(type="DrawSampler"),
+    dataset=dict(
+        type="FewShotDataset",
+        data_root=None,
+        split="train",
+        scale=dict(crop=224, object_size=28),
+        pipeline=[
+            dict(type="RandomCrop", size=224),
+            dict(type="PasteObjects"),
+            dict(type="RandomColour"),
+            dict(type="PackTargets"),
+        ],
+    ),
+)
+test_dataloader = dict(
+    batch_size=1,
+    num_workers=0,
+    sampler=dict(type="DefaultSampler", shuffle=False, round_up=False),
+    dataset=dict(
+        type="FewShotDataset",
+        data_root=None,
+        split="test",
+        pipeline=[dict(type="LoadImage"), dict(type="PackImage")],
+    ),
+)
+test_evaluator = [
+    dict(type="ForegroundMetric"),
+    dict(type="RegionMetric"),
+    dict(type="ObjectMetric"),
+    dict(type="CountMetric"),
+]
+test_cfg = dict(type="TestLoop")

@@ -1,0 +1,151 @@
+"""A user's labelled folder as an MMEngine data set, and the order in which training draws it."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.dataset import Compose
+from mmengine.dist import get_dist_info, sync_random_seed
+from torch.utils.data import Dataset, Sampler
+
+from sam_peft.datasets.sample import draw_sample
+from sam_peft.datasets.scale import WorkingScale, measure_scale
+from sam_peft.errors import UserError
+from sam_peft.formats.folders import read_data
+from sam_peft.formats.records import Data, Record, Task
+from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
+
+SYNTHETIC_NOTE = "The training images are a synthetic sample of drawn pods, not photographs."
+
+
+def sample_folder() -> Path:
+    """The drawn sample, which is made on first use."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return draw_sample(cache / "sam_peft" / "pods")
+
+
+def split_name(data: Data, wanted: str) -> str:
+    """`wanted` if the data has it; else the other held-out split; else the one that there is."""
+    order = (wanted,) if wanted == "train" else (wanted, "test", "val", "train")
+    for name in order:
+        if data.splits.get(name):
+            return name
+    raise UserError(f"There are no {wanted} images: the splits are {', '.join(data.splits)}.")
+
+
+def choose_shots(records: Sequence[Record], shots: int | None, seed: int) -> list[Record]:
+    """`shots` images, chosen by the seed. A smaller choice is part of every larger one.
+
+    Images that show a class not yet shown come first, so that few shots still cover the classes.
+    """
+    if shots is None:
+        return list(records)
+    if not 1 <= shots <= len(records):
+        raise UserError(f"--shots {shots}: there are {len(records)} labelled training images.")
+    shown: set[int] = set()
+    first: list[int] = []
+    rest: list[int] = []
+    for index in np.random.default_rng(seed).permutation(len(records)):
+        labels = {instance.label for instance in records[index].instances}
+        (rest if labels <= shown else first).append(index)
+        shown |= labels
+    return [records[index] for index in sorted((first + rest)[:shots])]
+
+
+@DATASETS.register_module()
+class FewShotDataset(Dataset):
+    """One split of a labelled folder, in any format that `sam-peft inspect` reads.
+
+    Args:
+        data_root: The folder or annotation file; None is the drawn sample.
+        split: `train`, `val` or `test`.
+        shots, seed: Use only this many images, chosen by this seed.
+        max_shots: The same, but a smaller folder is used whole; `shots` overrides it.
+        task, labels: As `--task` and `--labels`.
+        held_out: Names of images to leave out, for cross-validation.
+        scale: Arguments of `measure_scale`.
+    """
+
+    def __init__(
+        self,
+        data_root: str | None = None,
+        pipeline: Sequence[dict[str, Any]] = (),
+        split: str = "train",
+        shots: int | None = None,
+        max_shots: int | None = None,
+        seed: int = 0,
+        task: Task | None = None,
+        labels: str | None = None,
+        held_out: Sequence[str] = (),
+        scale: dict[str, Any] | None = None,
+    ) -> None:
+        self.root = data_root or sample_folder()
+        self.data = read_data(self.root, task, labels)
+        self.legend, self.split, self.seed = self.data.legend, split_name(self.data, split), seed
+        self.notes = [] if data_root else [SYNTHETIC_NOTE]
+        records = [record for record in self.data.splits[self.split] if record.name not in held_out]
+        if shots is None and max_shots is not None:
+            shots = min(max_shots, len(records))
+        self.records = choose_shots(records, shots, seed)
+        self._scale = scale or {}
+        self.pipeline = Compose([TRANSFORMS.build(step) for step in pipeline])
+
+    @property
+    def metainfo(self) -> dict[str, Any]:
+        return {"classes": self.legend.classes}
+
+    @cached_property
+    def scale(self) -> WorkingScale:
+        if not any(record.instances for record in self.records):
+            raise UserError(f"{self.root}: nothing is labelled in the training images.")
+        return measure_scale(self.records, self.legend, **self._scale)
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """How often to draw each image: more with more objects, but not in proportion."""
+        weights = np.sqrt([len(record.instances) + 1 for record in self.records])
+        return weights / weights.sum()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, key: int | tuple[int, int]) -> dict[str, Any]:
+        """`key` is an image's index, or that and the seed of its augmentation."""
+        index, seed = key if isinstance(key, tuple) else (key, np.random.randint(1 << 31))
+        record = self.records[index]
+        return self.pipeline(
+            {
+                "record": record,
+                "img_id": index,
+                "img_path": str(record.path),
+                "dataset": self,
+                "rng": np.random.default_rng(seed),
+            }
+        )
+
+
+@DATA_SAMPLERS.register_module()
+class DrawSampler(Sampler):
+    """Endless (image, seed) draws. Each depends on the run's seed and its own number alone."""
+
+    def __init__(self, dataset: FewShotDataset, seed: int | None = None) -> None:
+        self.dataset = dataset
+        self.seed = sync_random_seed() if seed is None else seed
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        edges = self.dataset.shares.cumsum()[:-1]
+        start = np.random.default_rng(self.seed).random()
+        for draw in itertools.count(*get_dist_info()):
+            # Steps of the golden ratio visit the images evenly, which chance does not.
+            place = (start + draw * 0.6180339887498949) % 1
+            yield int(np.searchsorted(edges, place)), self.seed << 32 | draw
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        """There are no epochs; MMEngine's loops call this."""

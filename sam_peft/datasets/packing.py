@@ -1,0 +1,96 @@
+"""The ends of a pipeline: reading an image, and packing it with its targets for a model."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine.structures import PixelData
+from mmseg.structures import SegDataSample
+
+from sam_peft.formats.images import read_image
+from sam_peft.formats.mask import paint
+from sam_peft.formats.records import Legend, Record
+from sam_peft.registry import TRANSFORMS
+
+IGNORE = 255
+
+
+def _as_input(image: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(image)).movedim(2, 0)
+
+
+def class_map(record: Record, legend: Legend) -> np.ndarray:
+    """Class indices as mmseg counts them: the background, if there is one, is class 0."""
+    first = legend.background is not None
+    masks = [instance.mask for instance in record.instances] + record.ignore
+    values = [instance.label + first for instance in record.instances]
+    return paint(masks, values + [IGNORE] * len(record.ignore), record.shape, np.uint8)
+
+
+@TRANSFORMS.register_module()
+class LoadImage:
+    """Sets `img` (BGR) from `img_path`, upright and in 8 bits, unless it is already an array."""
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(results.get("img"), np.ndarray):
+            results["img"] = cv2.cvtColor(read_image(results["img_path"]), cv2.COLOR_RGB2BGR)
+        return results
+
+
+@TRANSFORMS.register_module()
+class PackImage:
+    """An image to predict, with its `record` and `gt_sem_seg` where it has labels."""
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        shape = results["img"].shape[:2]
+        known = {key: results[key] for key in ("img_id", "img_path") if key in results}
+        sample = SegDataSample(metainfo={"ori_shape": shape, "img_shape": shape, **known})
+        if "record" in results:
+            sample.record = results["record"]
+            classes = class_map(results["record"], results["dataset"].legend)
+            sample.gt_sem_seg = PixelData(data=torch.from_numpy(classes)[None])
+        return {"inputs": _as_input(results["img"]), "data_samples": sample}
+
+
+@TRANSFORMS.register_module()
+class PackTargets:
+    """A training crop with its `record` and the heads' targets.
+
+    `maps` (classes + 1, H, W) has each class's mask, then the centre map: within each object, the
+    distance to its outline over the largest such distance. `valid` (H, W) is false where ignored.
+    `points` (objects, 2) has a prompt for each object, drawn in proportion to the centre map to the
+    power `focus`; None takes the very centre.
+    """
+
+    def __init__(self, focus: float | None = 3.0) -> None:
+        self.focus = focus
+
+    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
+        record, legend = results["record"], results["dataset"].legend
+        maps = np.zeros((len(legend.classes) + 1, *record.shape), np.float32)
+        points = np.zeros((len(record.instances), 2), np.float32)
+        for instance, point in zip(record.instances, points, strict=True):
+            mask = instance.mask
+            maps[instance.label][mask.slices][mask.crop] = 1
+            if legend.task == "regions":
+                continue
+            bordered = np.pad(mask.crop, 1).view(np.uint8)
+            depth = cv2.distanceTransform(bordered, cv2.DIST_L2, cv2.DIST_MASK_5)[1:-1, 1:-1]
+            depth = depth / depth.max()
+            np.maximum(maps[-1][mask.slices], depth, out=maps[-1][mask.slices])
+            row, column = divmod(self._draw(depth.ravel(), results["rng"]), depth.shape[1])
+            point[:] = mask.x + column, mask.y + row
+        ignored = paint(record.ignore, [1] * len(record.ignore), record.shape, bool)
+        if legend.task == "objects":
+            ignored &= maps[-1] == 0  # a labelled object counts even inside an ignored region
+        sample = SegDataSample(metainfo={"img_shape": record.shape})
+        sample.record, sample.points = record, points
+        sample.maps, sample.valid = torch.from_numpy(maps), torch.from_numpy(~ignored)
+        return {"inputs": _as_input(results["img"]), "data_samples": sample}
+
+    def _draw(self, depth: np.ndarray, rng: np.random.Generator) -> int:
+        if self.focus is None:
+            return int(depth.argmax())
+        chances = depth.astype(np.float64) ** self.focus
+        return int(rng.choice(len(depth), p=chances / chances.sum()))

@@ -1,0 +1,72 @@
+"""The working scale: how images are resized, measured from the training labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from sam_peft.formats.records import Legend, Record
+
+PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
+
+
+@dataclass(frozen=True)
+class WorkingScale:
+    """Images are enlarged by `factor` or, where `side` is not 0, resized to `side` x `side`.
+
+    `size` is the typical object's root area in the training images' own pixels. `smallest` and
+    `largest` are the extremes of that figure over single images.
+    """
+
+    factor: float = 1.0
+    side: float = 0.0
+    size: float = 32.0
+    smallest: float = 32.0
+    largest: float = 32.0
+
+    def zoom(self, shape: Sequence[int]) -> np.ndarray:
+        """The enlargement (y, x) of an image of `shape`."""
+        return self.side / np.array(shape[:2]) if self.side else np.full(2, self.factor)
+
+
+def typical_size(areas: Sequence[int]) -> float:
+    return float(np.sqrt(np.median(areas)))
+
+
+def _region_size(records: Sequence[Record]) -> float:
+    """The median over classes of the root area of the part in which a typical pixel lies."""
+    parts: dict[int, list[int]] = {}
+    for record in records:
+        for instance in record.instances:
+            stats = cv2.connectedComponentsWithStats(instance.mask.crop.astype(np.uint8))[2]
+            parts.setdefault(instance.label, []).extend(stats[1:, cv2.CC_STAT_AREA].tolist())
+    return float(np.median([np.average(np.sqrt(a), weights=a) for a in parts.values()]))
+
+
+def measure_scale(
+    records: Sequence[Record],
+    legend: Legend,
+    crop: int = 224,
+    object_size: float = 28.0,
+    region_size: float = 80.0,
+    max_factor: float = 2.0,
+    side: int | None = None,
+) -> WorkingScale:
+    """The scale at which a typical object, or a region's typical part, has the given root area.
+
+    Where the whole of a typical image then about fits one `crop`, and its regions stand against a
+    background, as organs do, the frame is what stays the same: each image is resized to the crop.
+    `side` asks for such a resizing outright.
+    """
+    if legend.task == "objects":
+        areas = [[instance.mask.area for instance in record.instances] for record in records]
+        size = typical_size([area for image in areas for area in image])
+        sizes = [typical_size(image) for image in areas if image]
+        factor = min(max_factor, object_size / size)
+        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes))
+    size = _region_size(records)
+    frame = float(np.median([np.sqrt(np.prod(record.shape)) for record in records]))
+    factor = min(max_factor, max(region_size / size, crop / frame))
+    framed = legend.background is not None and factor * frame <= 1.5 * crop
+    return WorkingScale(factor, side or crop * framed, size, size, size)

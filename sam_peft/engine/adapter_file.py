@@ -1,0 +1,100 @@
+"""The adapter file: a whole model less its frozen base, as safetensors."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmengine.runner import CheckpointLoader
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+import sam_peft
+from sam_peft.errors import UserError
+from sam_peft.formats.atomic import atomic_path
+from sam_peft.models.segmentors.base import Segmentor
+from sam_peft.registry import MODELS, SCOPE, build_part
+
+FORMAT_VERSION = 1
+FILE_NAME = "adapter.safetensors"
+
+
+@dataclass
+class AdapterFile:
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    notes: list[str]
+
+
+def write_adapter(
+    path: Path, model: Segmentor, config: Mapping[str, Any], notes: Sequence[str] = ()
+) -> None:
+    """Save `model`, which `config` builds."""
+    metadata = {
+        "format": "sam_peft",
+        "format_version": str(FORMAT_VERSION),
+        "written_by": f"sam_peft {sam_peft.__version__}",
+        "model": json.dumps(config),
+        "classes": json.dumps(model.legend.classes),
+        "base_weights": model.backbone.weights.identity,
+        "notes": json.dumps(list(notes)),
+    }
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    with atomic_path(path) as partial:
+        partial.write_bytes(save(tensors, metadata))
+
+
+def _refuse_unknown_parts(config: Any, path: Path) -> None:
+    """MMEngine imports any dotted name that it is given as a type or a scope."""
+    if isinstance(config, dict):
+        name = str(config.get("type", "SAMBackbone")).removeprefix(f"{SCOPE}.")
+        if name not in MODELS.module_dict or "_scope_" in config:
+            raise UserError(f"{path}: {config.get('_scope_', name)} is not a registered part.")
+        config = list(config.values())
+    for part in config if isinstance(config, list) else ():
+        _refuse_unknown_parts(part, path)
+
+
+def read_adapter(path: str | Path) -> AdapterFile:
+    """The contents of an adapter file, or of the one in a work folder."""
+    path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+    if not path.is_file():
+        raise UserError(f"{path}: no such model file.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != "sam_peft":
+                raise UserError(f"{path}: not an adapter file of sam_peft.")
+            if int(metadata["format_version"]) > FORMAT_VERSION:
+                raise UserError(
+                    f"{path}: format {metadata['format_version']} is newer than this sam_peft "
+                    f"reads ({FORMAT_VERSION}). Upgrade sam_peft."
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        adapter = AdapterFile(json.loads(metadata["model"]), tensors, json.loads(metadata["notes"]))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"{path}: damaged, cut short or not an adapter file ({error}).") from error
+    MODELS.import_from_location()
+    _refuse_unknown_parts(adapter.config, path)
+    return adapter
+
+
+def build_model(adapter: AdapterFile, **backbone: Any) -> Segmentor:
+    """The saved model, ready to predict. `backbone` overrides fields such as `weights`."""
+    try:
+        config = {**adapter.config, "backbone": {**adapter.config["backbone"], **backbone}}
+        model = build_part(config)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The adapter file's model cannot be built: {error}") from error
+    model.load_state_dict(adapter.tensors)
+    return model.eval()
+
+
+@CheckpointLoader.register_scheme(r".*\.safetensors$", force=True)
+def _as_checkpoint(filename: str, map_location: Any = None) -> dict[str, Any]:
+    """Lets every loader of MMEngine, mmseg and mmdet take an adapter file."""
+    adapter = read_adapter(filename)
+    meta = {"dataset_meta": {"classes": tuple(adapter.config["legend"]["classes"])}}
+    return {"state_dict": adapter.tensors, "meta": meta}

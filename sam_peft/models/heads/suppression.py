@@ -1,0 +1,82 @@
+"""Keeping one mask for each object."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from sam_peft.formats.mask import Mask
+from sam_peft.registry import MODELS
+
+Box = tuple[int, int, int, int]
+
+
+def touching_pairs(masks: Sequence[Mask]) -> list[tuple[int, int]]:
+    """The pairs i < j whose boxes overlap, by a sweep from left to right."""
+    boxes = np.array([mask.box for mask in masks]).reshape(-1, 4)
+    order = np.argsort(boxes[:, 0], kind="stable")
+    left, top, right, bottom = boxes[order].T
+    pairs = []
+    for at, end in enumerate(np.searchsorted(left, right)):
+        near = slice(at + 1, end)
+        for other in order[near][(top[near] < bottom[at]) & (bottom[near] > top[at])]:
+            pairs.append((min(order[at], other), max(order[at], other)))
+    return sorted(pairs)
+
+
+@MODELS.register_module()
+@dataclass
+class MaskSuppression:
+    """Drops a mask that overlaps a better one by more than a threshold.
+
+    `iou` is equation 13 of the DSGA paper. `containment` is the share of the smaller mask that lies
+    inside the larger, which also removes parts of objects; None switches it off.
+    """
+
+    iou: float = 0.75
+    containment: float | None = 0.6
+
+    def __call__(self, masks: Sequence[Mask]) -> list[int]:
+        """The indices to keep, of masks that are sorted best first."""
+        kept = np.ones(len(masks), bool)
+        for better, worse in touching_pairs(masks):
+            if kept[better] and kept[worse]:
+                a, b = masks[better], masks[worse]
+                shared = a.overlap(b)
+                kept[worse] = shared <= self.iou * (a.area + b.area - shared) and (
+                    self.containment is None or shared <= self.containment * min(a.area, b.area)
+                )
+        return np.flatnonzero(kept).tolist()
+
+
+def _area_within(mask: Mask, box: Box) -> int:
+    left, top, right, bottom = np.maximum(0, np.subtract(box, (mask.x, mask.y) * 2))
+    return int(np.count_nonzero(mask.crop[top:bottom, left:right]))
+
+
+def group_pieces(pieces: Sequence[Mask], windows: Sequence[Box]) -> list[np.ndarray]:
+    """Indices of the pieces of each object that is too large for one window.
+
+    Two pieces are of one object if they agree in the part of the image that both windows saw.
+    """
+    links = []
+    for i, j in touching_pairs(pieces):
+        shared = pieces[i].overlap(pieces[j])
+        seen = _area_within(pieces[i], windows[j]) + _area_within(pieces[j], windows[i])
+        if shared > 0.6 * (seen - shared):
+            links.append((i, j))
+    ends = np.array(links, int).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(links)), tuple(ends)), shape=(len(pieces),) * 2)
+    count, group = connected_components(graph, directed=False)
+    return [np.flatnonzero(group == index) for index in range(count)]
+
+
+def union(masks: Sequence[Mask]) -> Mask:
+    boxes = np.array([mask.box for mask in masks])
+    (left, top), (right, bottom) = boxes[:, :2].min(0), boxes[:, 2:].max(0)
+    crop = np.zeros((bottom - top, right - left), bool)
+    for mask, (x0, y0, x1, y1) in zip(masks, boxes - (left, top) * 2, strict=True):
+        crop[y0:y1, x0:x1] |= mask.crop
+    return Mask(crop, int(left), int(top), masks[0].shape)

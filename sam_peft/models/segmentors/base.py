@@ -1,0 +1,190 @@
+"""What every model shares: its legend, working scale, precision and adapter-only state."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from mmengine.model import BaseModel
+from mmengine.structures import PixelData
+from torch import Tensor
+
+from sam_peft.datasets.scale import WorkingScale
+from sam_peft.errors import UserError
+from sam_peft.formats.mask import Mask, paint
+from sam_peft.formats.records import Instance, Legend
+from sam_peft.inference.result import Result
+from sam_peft.inference.tiling import Tiling
+from sam_peft.models.sam.decoder import STRIDE
+from sam_peft.models.segmentors.precision import autocast
+from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
+from sam_peft.registry import build_part
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+class Segmentor(BaseModel):
+    """A model on the frozen SAM. Subclasses give `loss` and `_segment`.
+
+    The base weights are loaded when the model is built, and are no part of its `state_dict`.
+
+    Args:
+        backbone: The config of a `SAMBackbone`.
+        legend: The fields of a `Legend`; training fills them in from the data.
+        tiling: The fields of a `Tiling`.
+        precision: `auto`, `float32` or `bfloat16`.
+    """
+
+    data_preprocessor: SAMPreprocessor
+    working_scale: Tensor
+    base_identity: Tensor
+
+    def __init__(
+        self,
+        backbone: dict[str, Any],
+        legend: dict[str, Any],
+        tiling: dict[str, int] | None = None,
+        precision: str = "auto",
+        data_preprocessor: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(build_part(data_preprocessor or {"type": "SAMPreprocessor"}))
+        self.backbone = build_part(backbone)
+        self.legend = Legend(**{key: _frozen(value) for key, value in legend.items()})
+        self.tiling, self.precision = Tiling(**tiling or {}), precision
+        identity = list(bytes.fromhex(self.backbone.weights.identity))
+        self.register_buffer("base_identity", torch.tensor(identity, dtype=torch.uint8))
+        self.register_buffer("working_scale", torch.tensor(astuple(WorkingScale())))
+        self.register_state_dict_post_hook(_drop_frozen)
+
+    @property
+    def scale(self) -> WorkingScale:
+        return WorkingScale(*self.working_scale.tolist())
+
+    def init_weights(self) -> None:
+        """Nothing to do: every part is initialised or loaded when it is built."""
+
+    def prepare(self, dataset: Any) -> None:
+        """Take what the model keeps of its training set. Called once, before the first step."""
+        theirs = dataset.legend
+        if replace(theirs, classes=len(theirs.classes), values=(), background=0) != replace(
+            self.legend, classes=len(self.legend.classes), values=(), background=0
+        ):
+            raise UserError(
+                f"The data has {theirs.task} of {', '.join(theirs.classes)}, but model.legend in "
+                f"the config says {self.legend.task} of {', '.join(self.legend.classes)}."
+            )
+        self.working_scale.copy_(torch.tensor(astuple(dataset.scale)))
+
+    def autocast(self) -> torch.autocast:
+        return autocast(self.working_scale.device, self.precision)
+
+    def loss(self, pixels: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
+        """The losses of normalised crops (B, 3, H, W)."""
+        raise NotImplementedError
+
+    def _segment(self, image: np.ndarray, scale: float | None) -> Result:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def segment(self, image: np.ndarray, scale: float | None = None) -> Result:
+        """What an RGB uint8 image holds. `scale` resizes it on top of the working scale."""
+        if scale is not None and not 0 < scale < np.inf:
+            raise UserError(f"--scale must be a number above 0, not {scale}.")
+        with self.autocast():
+            return self._segment(image, scale)
+
+    def forward(  # type: ignore[override]
+        self, inputs: Sequence[Tensor], data_samples: Sequence[Any], mode: str = "predict"
+    ) -> Any:
+        if mode == "loss":
+            with self.autocast():
+                pixels = self.data_preprocessor.normalise(torch.stack(list(inputs)))
+                return self.loss(pixels, data_samples)
+        if mode != "predict":
+            raise ValueError(f"The modes are loss and predict, not {mode}.")
+        for image, sample in zip(inputs, data_samples, strict=True):
+            self._fill(sample, self.segment(image.movedim(0, 2).contiguous().cpu().numpy()))
+        return data_samples
+
+    def _fill(self, sample: Any, result: Result) -> None:
+        sample.result = result
+        first = self.legend.background is not None
+        classes = paint(result.masks[::-1], (result.labels[::-1] + first).tolist(), result.shape)
+        sample.pred_sem_seg = PixelData(data=torch.from_numpy(classes)[None])
+
+    def resized(self, image: np.ndarray, scale: float | None) -> np.ndarray:
+        """`image` at the working scale times `scale`, ready for `tiling.blend`."""
+        h, w = self.scale.zoom(image.shape) * image.shape[:2] * (scale or 1)
+        return self.tiling.resize(image, (h, w))
+
+    def regions(self, logits: np.ndarray, shape: tuple[int, int]) -> Result:
+        """The result for class logits (h, w, classes) that span an image of `shape`."""
+        floor = -np.inf if self.legend.background is None else 0
+        best, winner = np.full(shape, floor, np.float32), np.full(shape, -1, np.int16)
+        for label in range(logits.shape[2]):
+            resized = cv2.resize(logits[..., label], shape[::-1])
+            winner[resized > best] = label
+            np.maximum(best, resized, out=best)
+        chances, instances = probability(logits), []
+        for label in range(logits.shape[2]):
+            mask = Mask.from_array(winner == label)
+            if mask.area:
+                own = chances[..., label]
+                instances.append(Instance(mask, label, float((own**2).sum() / own.sum())))
+        foreground = chances.max(2)
+        doubt = float((1 - np.abs(2 * foreground - 1)).mean())
+        return Result(self.legend, shape, instances, as_bytes(foreground), doubt=doubt)
+
+    def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
+        """Refuse a state that is not this model's, which MMEngine would only warn of."""
+        own = self.state_dict(prefix=prefix)
+        wrong = [k for k, v in own.items() if k not in state or state[k].shape != v.shape]
+        known = own.keys() | {name for name, _ in self.named_parameters(prefix.rstrip("."))}
+        wrong += [name for name in state if name.startswith(prefix) and name not in known]
+        if wrong:
+            raise UserError(
+                f"The checkpoint is of another model than the config: {len(wrong)} tensors are "
+                f"missing, extra or of another shape, such as {wrong[0]}."
+            )
+        if not torch.equal(state[f"{prefix}base_identity"].cpu(), self.base_identity.cpu()):
+            raise UserError(
+                f"{self.backbone.weights.source}: not the base weights that this adapter was "
+                "trained on. Give those with --weights."
+            )
+        for name, tensor in _frozen_tensors(self, prefix).items():
+            state.setdefault(name, tensor)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def _frozen_tensors(model: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Frozen parameters, and the buffers of modules that hold nothing but frozen ones."""
+    frozen: dict[str, Tensor] = {}
+    for path, module in model.named_modules(prefix=prefix.rstrip(".")):
+        parameters = dict(module.named_parameters(path))
+        if parameters and not any(p.requires_grad for p in parameters.values()) and module is not model:
+            frozen |= module.state_dict(prefix=f"{path}.")
+        frozen |= {n: p for n, p in module.named_parameters(path, False) if not p.requires_grad}
+    return frozen
+
+
+def _drop_frozen(model: torch.nn.Module, state: dict, prefix: str, metadata: dict) -> None:
+    for name in _frozen_tensors(model, prefix):
+        del state[name]
+
+
+def probability(logits: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(logits).sigmoid().numpy()
+
+
+def as_bytes(chances: np.ndarray) -> np.ndarray:
+    return (chances * 255).round().astype(np.uint8)
+
+
+def unpadded(maps: Tensor, image: np.ndarray) -> np.ndarray:
+    """Blended maps (h, w, C) as float32, less what lies beyond the `image` that was tiled."""
+    h, w = (max(1, round(length / STRIDE)) for length in image.shape[:2])
+    return maps[:h, :w].float().cpu().numpy()
