@@ -1,3 +1,20 @@
 """Adapt the Segment Anything Model from a few labelled images."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sam_peft.inference.predictor import Predictor
+
 __version__ = "0.1.0"
+
+
+def load(path: str | Path, weights: str | None = None, device: str | None = None) -> "Predictor":
+    """The model in an adapter file.
+
+    `weights` is a local file of the base weights, for a machine without a network. `device`
+    defaults to CUDA or MPS where there is one.
+    """
+    from sam_peft.inference.predictor import Predictor
+
+    return Predictor(path, weights, device)

@@ -15,8 +15,8 @@ from torch.utils.data import Dataset, Sampler
 from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.errors import UserError
-from sam_peft.formats.folders import read_data
-from sam_peft.formats.records import Data, Record, Task
+from sam_peft.formats.folders import align, read_data
+from sam_peft.formats.records import Data, Record, Task, legend_from
 from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
 
 SYNTHETIC_NOTE = "The training images are a synthetic sample of drawn pods, not photographs."
@@ -68,6 +68,7 @@ class FewShotDataset(Dataset):
         task, labels: As `--task` and `--labels`.
         held_out: Names of images to leave out, for cross-validation.
         scale: Arguments of `measure_scale`.
+        legend: A trained model's legend, to which the classes are matched by name or value.
     """
 
     def __init__(
@@ -82,15 +83,18 @@ class FewShotDataset(Dataset):
         labels: str | None = None,
         held_out: Sequence[str] = (),
         scale: dict[str, Any] | None = None,
+        legend: dict[str, Any] | None = None,
     ) -> None:
         self.root = data_root or sample_folder()
-        self.data = read_data(self.root, task, labels)
+        self.data = read_data(self.root, legend["task"] if legend else task, labels)
+        if legend:
+            self.data = align(self.data, legend_from(legend))
         self.legend, self.split, self.seed = self.data.legend, split_name(self.data, split), seed
         self.notes = [] if data_root else [SYNTHETIC_NOTE]
-        records = [record for record in self.data.splits[self.split] if record.name not in held_out]
+        records = self.data.splits[self.split]
         if shots is None and max_shots is not None:
             shots = min(max_shots, len(records))
-        self.records = choose_shots(records, shots, seed)
+        self.records = [r for r in choose_shots(records, shots, seed) if r.name not in held_out]
         self._scale = scale or {}
         self.pipeline = Compose([TRANSFORMS.build(step) for step in pipeline])
 

@@ -36,7 +36,11 @@ class AdapterHook(Hook):
         runner.logger.info(
             f"Training on {len(dataset.records)} images: {dataset.legend.task} of "
             f"{', '.join(dataset.legend.classes)}, typically {scale.size:.0f} px across. Images are "
-            + (f"resized to {scale.side:.0f} px." if scale.side else f"scaled by {scale.factor:.2f}.")
+            + (
+                f"resized to {scale.side:.0f} px."
+                if scale.side
+                else f"scaled by {scale.factor:.2f}."
+            )
         )
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:

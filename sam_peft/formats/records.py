@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sam_peft.formats.mask import Mask
 
@@ -31,6 +31,15 @@ class Legend:
     classes: tuple[str, ...]
     values: tuple[int | tuple[int, int, int], ...] = ()
     background: int | tuple[int, int, int] | None = 0
+
+
+def legend_from(fields: dict[str, Any]) -> Legend:
+    """The legend whose fields a config or JSON holds, with lists for tuples."""
+
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+    return Legend(**{name: frozen(value) for name, value in fields.items()})
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """What every model shares: its legend, working scale, precision and adapter-only state."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from typing import Any
 
 import cv2
@@ -14,17 +14,13 @@ from torch import Tensor
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.mask import Mask, paint
-from sam_peft.formats.records import Instance, Legend
+from sam_peft.formats.records import Instance, legend_from
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
 from sam_peft.models.sam.decoder import STRIDE
 from sam_peft.models.segmentors.precision import autocast
 from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
 from sam_peft.registry import build_part
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 class Segmentor(BaseModel):
@@ -53,7 +49,7 @@ class Segmentor(BaseModel):
     ) -> None:
         super().__init__(build_part(data_preprocessor or {"type": "SAMPreprocessor"}))
         self.backbone = build_part(backbone)
-        self.legend = Legend(**{key: _frozen(value) for key, value in legend.items()})
+        self.legend = legend_from(legend)
         self.tiling, self.precision = Tiling(**tiling or {}), precision
         identity = list(bytes.fromhex(self.backbone.weights.identity))
         self.register_buffer("base_identity", torch.tensor(identity, dtype=torch.uint8))
@@ -70,9 +66,7 @@ class Segmentor(BaseModel):
     def prepare(self, dataset: Any) -> None:
         """Take what the model keeps of its training set. Called once, before the first step."""
         theirs = dataset.legend
-        if replace(theirs, classes=len(theirs.classes), values=(), background=0) != replace(
-            self.legend, classes=len(self.legend.classes), values=(), background=0
-        ):
+        if (theirs.task, len(theirs.classes)) != (self.legend.task, len(self.legend.classes)):
             raise UserError(
                 f"The data has {theirs.task} of {', '.join(theirs.classes)}, but model.legend in "
                 f"the config says {self.legend.task} of {', '.join(self.legend.classes)}."
@@ -165,7 +159,11 @@ def _frozen_tensors(model: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
     frozen: dict[str, Tensor] = {}
     for path, module in model.named_modules(prefix=prefix.rstrip(".")):
         parameters = dict(module.named_parameters(path))
-        if parameters and not any(p.requires_grad for p in parameters.values()) and module is not model:
+        if (
+            parameters
+            and not any(p.requires_grad for p in parameters.values())
+            and module is not model
+        ):
             frozen |= module.state_dict(prefix=f"{path}.")
         frozen |= {n: p for n, p in module.named_parameters(path, False) if not p.requires_grad}
     return frozen

@@ -1,0 +1,3 @@
+from sam_peft.cli import main
+
+raise SystemExit(main())

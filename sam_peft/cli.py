@@ -1,0 +1,125 @@
+"""The `sam-peft` command. Each subcommand imports what it needs, so that help is instant."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import sam_peft
+from sam_peft.arguments import (
+    add_labels,
+    add_run,
+    add_training,
+    add_weights,
+    run_command,
+    to_options,
+)
+from sam_peft.errors import UserError
+
+DATA_HELP = "a labelled folder or an annotation file"
+MODEL_HELP = "an adapter.safetensors file"
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from sam_peft.engine.configs import DEFAULT_CONFIG
+    from sam_peft.engine.training import train
+
+    options = to_options(arguments)
+    # The terminal gets the progress bar; MMEngine's own log still goes to the work folder.
+    options.cfg_options.setdefault("quiet", True)
+    train(arguments.config or DEFAULT_CONFIG, options, arguments.resume, arguments.folds)
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from sam_peft.inference.batch import predict_images
+
+    failed = predict_images(
+        sam_peft.load(arguments.model, arguments.weights),
+        arguments.inputs,
+        arguments.out,
+        scale=arguments.scale,
+        pixel_size=arguments.pixel_size,
+        unit=arguments.unit,
+        labelme=arguments.labelme,
+    )
+    print(f"Report: {Path(arguments.out, 'report.html')}")
+    if failed:
+        raise UserError("\n".join(["These images were not done:", *failed]))
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from sam_peft.engine.testing import evaluate
+
+    model = sam_peft.load(arguments.model, arguments.weights)
+    evaluate(model, arguments.data, arguments.out, arguments.labels)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from sam_peft.inspection import inspect
+
+    inspect(arguments.data, arguments.out, arguments.task, arguments.labels)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from sam_peft.datasets.few_shot import sample_folder
+    from sam_peft.engine.training import train
+    from sam_peft.inference.batch import predict_images
+
+    options = to_options(arguments)
+    options.cfg_options.setdefault("quiet", True)
+    train("dsga_lora_chickpea_10shot", options, resume=True)
+    out = Path(arguments.work_dir, "predictions")
+    model = sam_peft.load(arguments.work_dir, arguments.weights)
+    predict_images(model, [sample_folder() / "test"], out)
+    print(f"Predictions: {(out / 'report.html').resolve()}")
+    print(f"Report: {Path(arguments.work_dir, 'report.html').resolve()}")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("sam-peft", description=sam_peft.__doc__)
+    parser.add_argument("--version", action="version", version=sam_peft.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser("train", help="learn from a labelled folder")
+    train.add_argument("data", metavar="DATA", help=DATA_HELP)
+    train.add_argument("--work-dir", required=True, metavar="DIR", help="gets the model and report")
+    train.add_argument("--config", metavar="NAME_OR_FILE", help="another recipe than the default")
+    add_training(train)
+    train.set_defaults(run=_train)
+
+    predict = commands.add_parser("predict", help="segment, count and measure new images")
+    predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    predict.add_argument("inputs", nargs="+", metavar="INPUT", help="images, or folders of them")
+    predict.add_argument("--out", required=True, metavar="DIR")
+    predict.add_argument(
+        "--scale", type=float, metavar="X", help="0.5 for twice the training photos' resolution"
+    )
+    predict.add_argument("--pixel-size", type=float, metavar="SIZE", help="a pixel's side in UNIT")
+    predict.add_argument("--unit", default="mm", help="the unit of --pixel-size (default: mm)")
+    predict.add_argument("--labelme", action="store_true", help="also write files to correct")
+    add_weights(predict)
+    predict.set_defaults(run=_predict)
+
+    evaluate = commands.add_parser("evaluate", help="score a model on a labelled folder")
+    evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
+    evaluate.add_argument("--out", required=True, metavar="DIR")
+    add_labels(evaluate, task=False)
+    add_weights(evaluate)
+    evaluate.set_defaults(run=_evaluate)
+
+    inspect = commands.add_parser("inspect", help="show what is read from a labelled folder")
+    inspect.add_argument("data", metavar="DATA", help=DATA_HELP)
+    inspect.add_argument("--out", metavar="DIR", help="also write the labels and overlays")
+    add_labels(inspect)
+    inspect.set_defaults(run=_inspect)
+
+    demo = commands.add_parser("demo", help="train and predict on a drawn sample of pods")
+    demo.add_argument("--work-dir", default="work_dirs/demo", metavar="DIR")
+    add_run(demo)
+    demo.set_defaults(run=_demo)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    return run_command(lambda: arguments.run(arguments))

@@ -1,0 +1,105 @@
+"""`sam-peft inspect`: what training would read from a folder, without loading a model."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from sam_peft.errors import UserError
+from sam_peft.formats.coco import is_generated, write_coco
+from sam_peft.formats.files import fold
+from sam_peft.formats.folders import refuse, survey
+from sam_peft.formats.images import read_image
+from sam_peft.formats.records import Data, Legend, Record, Task
+from sam_peft.visualization.overlay import write_overlay
+
+
+def _size_lines(legend: Legend, records: list[Record]) -> list[str]:
+    areas = defaultdict(list)
+    for record in records:
+        for instance in record.instances:
+            areas[instance.label].append(instance.mask.area)
+    pixels = sum(record.shape[0] * record.shape[1] for record in records)
+    lines = []
+    for label, name in enumerate(legend.classes):
+        found = areas[label]
+        if legend.task == "regions":
+            lines.append(f"{name}: in {len(found)} images, {sum(found) / pixels:.1%} of the pixels")
+        elif found:
+            sizes = f"{min(found):,} to {max(found):,} px, median {np.median(found):,.0f}"
+            lines.append(f"{name}: {len(found)} objects, area {sizes}")
+        else:
+            lines.append(f"{name}: 0 objects")
+    return lines
+
+
+def describe(data: Data) -> str:
+    lines = [*data.notes, f"Classes: {', '.join(data.legend.classes) or 'none'}"]
+    for split, records in data.splits.items():
+        shapes = sorted({record.shape for record in records}, key=lambda shape: shape[0] * shape[1])
+        sizes = " to ".join(dict.fromkeys(f"{w} x {h}" for h, w in (shapes[0], shapes[-1])))
+        line = f"{split}: {len(records)} images of {sizes} px"
+        if data.legend.task == "objects":
+            counts = [len(record.instances) for record in records]
+            line += f", {sum(counts)} objects ({min(counts)} to {max(counts)} an image)"
+        if ignored := sum(len(record.ignore) for record in records):
+            line += f", {ignored} regions to ignore"
+        lines += [line, *(f"  {text}" for text in _size_lines(data.legend, records))]
+    return "\n".join(lines)
+
+
+def _overlay_paths(records: list[Record], out: Path) -> list[Path]:
+    """`a.png` is drawn as `a.jpg`, unless there is an `a.tif` too."""
+    stems = [record.name.rpartition(".")[0] for record in records]
+    uses = Counter(map(fold, stems))
+    return [
+        out / "overlays" / f"{record.name if uses[fold(stem)] > 1 else stem}.jpg"
+        for record, stem in zip(records, stems, strict=True)
+    ]
+
+
+def _check_out(out: Path, inputs: list[Path], records: list[Record]) -> None:
+    """Only what an earlier `inspect` wrote may be replaced, and never while it is the input."""
+    target, overlays = out / "annotations.json", (out / "overlays").resolve()
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out}: --out must be a folder")
+    is_input = any(path.resolve() in (out.resolve(), target.resolve()) for path in inputs)
+    if is_input or any(record.path.resolve().is_relative_to(overlays) for record in records):
+        raise UserError(f"{out}: this folder holds the input; give --out a folder of its own")
+    ours = target.is_file() and is_generated(target) and not (out / "counts.csv").exists()
+    if not ours and (target.exists() or any(overlays.glob("*"))):
+        raise UserError(
+            f"{out}: its annotations or overlays would be lost; give --out a new folder"
+        )
+
+
+def inspect(
+    data: str | Path,
+    out: str | Path | None = None,
+    task: Task | None = None,
+    labels: str | None = None,
+) -> None:
+    """Print what was read, and then raise the problems, if any.
+
+    With `out`, write there `annotations.json` and `overlays/` of all that could be read.
+    """
+    found = survey(data, task, labels)
+    read, problems = found.data, found.problems
+    print(describe(read))
+    records = [
+        replace(record, name=f"{split}/{record.name}") if len(read.splits) > 1 else record
+        for split, members in read.splits.items()
+        for record in members
+    ]
+    if out is not None and read.legend.classes:
+        out = Path(out)
+        _check_out(out, [Path(data), *found.inputs], records)
+        write_coco(out / "annotations.json", read.legend, records)
+        for record, path in zip(records, _overlay_paths(records, out), strict=True):
+            try:
+                write_overlay(path, read_image(record.path), record, read.legend)
+            except UserError as error:
+                problems.append(str(error))
+        print(f"Wrote {out / 'annotations.json'} and {out / 'overlays'}")
+    refuse(problems)
