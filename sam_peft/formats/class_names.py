@@ -8,6 +8,7 @@ from sam_peft.formats.source import IGNORE
 
 Value = int | tuple[int, int, int]
 
+FOREGROUND = "foreground"
 NAME_FILES = (
     "classes.txt",
     "class_names.txt",
@@ -22,10 +23,19 @@ NAME_FILES = (
 def find_above(folder: Path, names: tuple[str, ...], levels: int = 3) -> Path | None:
     """The nearest file with one of `names`, in `folder` or up to `levels` above it."""
     for place in (folder, *folder.parents[:levels]):
-        files = {fold(file.name): file for file in place.glob("*.*")}
+        files = {fold(file.name): file for file in sorted(place.glob("*.*"))}
         if name := next((name for name in names if name in files), None):
             return files[name]
     return None
+
+
+def numbered_class(value: Value) -> str:
+    """The name of a class that no file names."""
+    return (
+        f"class {value}"
+        if isinstance(value, int)
+        else f"colour #{bytes(min(c, 255) for c in value).hex()}"
+    )
 
 
 def is_background(name: str) -> bool:

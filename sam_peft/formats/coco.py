@@ -14,26 +14,29 @@ from sam_peft.formats.atomic import atomic_path
 from sam_peft.formats.files import ImageIndex, relative_link
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Legend, Record
-from sam_peft.formats.source import IGNORE, Source, regions_entry, regions_legend
+from sam_peft.formats.source import IGNORE, Sheet, Source, legend_entry, stated_legend
 
 
 def is_coco(document: Any) -> bool:
     return isinstance(document, dict) and "images" in document and "annotations" in document
 
 
+def is_generated(path: Path) -> bool:
+    """Whether `write_coco` wrote this file, and no tool has saved it since."""
+    opening = b'{"info": {"sam_peft":'
+    with path.open("rb") as file:
+        return file.read(len(opening)) == opening
+
+
 def _is_crowd(annotation: dict[str, Any]) -> bool:
     return bool(int(annotation.get("iscrowd") or 0))
 
 
-def _crowds_are_objects(document: dict[str, Any]) -> bool:
-    """CVAT sets `iscrowd` on all that a brush drew. It gives every shape an `occluded` flag."""
-    annotations = document["annotations"]
-    if "sam_peft" in (document.get("info") or {}):
-        return False
-    from_cvat = document.get("licenses") == [{"name": "", "id": 0, "url": ""}] or any(
-        "occluded" in (annotation.get("attributes") or {}) for annotation in annotations
+def _is_from_cvat(document: dict[str, Any]) -> bool:
+    """CVAT writes one blank licence, and gives every shape an `occluded` flag."""
+    return document.get("licenses") == [{"name": "", "id": 0, "url": ""}] or any(
+        "occluded" in (annotation.get("attributes") or {}) for annotation in document["annotations"]
     )
-    return from_cvat or all(map(_is_crowd, annotations))
 
 
 def _mask(segmentation: Any, frame: tuple[int, int]) -> Mask:
@@ -53,44 +56,56 @@ def _find_image(entry: dict[str, Any], source: Source, index: ImageIndex) -> Pat
         return index.find(entry["file_name"], source.path, source.split)
 
 
+def _outline(annotation: dict[str, Any]) -> Any:
+    segmentation = annotation.get("segmentation")
+    return None if segmentation == [[]] else segmentation
+
+
+def _add(sheet: Sheet, annotation: dict[str, Any], name: str) -> None:
+    if _outline(annotation):
+        mask = _mask(annotation["segmentation"], sheet.frame)
+    elif annotation.get("keypoints"):
+        mask = shapes.empty(sheet.frame)
+    else:
+        x, y, width, height = map(float, annotation["bbox"])
+        mask = shapes.rectangle(x, y, x + width, y + height, sheet.frame)
+    sheet.add(name, mask, annotation.get("score"))
+
+
 def read_coco(source: Source, document: dict[str, Any], index: ImageIndex) -> None:
-    path = source.path
+    path, annotations = source.path, document["annotations"]
     names = {str(category["id"]): str(category["name"]) for category in document["categories"]}
     source.classes = list(names.values())
-    source.legend = regions_legend(dict(document.get("info") or {}).get("sam_peft", {}))
-    crowds_are_objects = _crowds_are_objects(document)
+    if isinstance(document.get("info"), dict) and "sam_peft" in document["info"]:
+        source.generated, source.legend = True, stated_legend(document["info"]["sam_peft"])
+    from_cvat = _is_from_cvat(document)
+    # There, `iscrowd` only says that a brush drew the object.
+    brushed = not source.generated and (from_cvat or all(map(_is_crowd, annotations)))
     by_image = defaultdict(list)
-    for annotation in document["annotations"]:
+    for annotation in annotations:
         by_image[str(annotation["image_id"])].append(annotation)
     entries = {str(entry["id"]): entry for entry in document["images"]}
     if len(entries) < len(document["images"]):
         raise UserError("two of its images have the same id")
     if unknown := sorted(by_image.keys() - entries.keys()):
-        source.problems.append(
-            f"{path}: annotations name image ids it does not list: {unknown[:9]}"
-        )
+        source.problems.append(f"{path}: annotations name unlisted image ids: {unknown[:9]}")
     boxes = []
     for image_id, entry in entries.items():
         with source.checking(path):
             image = _find_image(entry, source, index)
             sheet = source.sheet(image, path, entry.get("height"), entry.get("width"))
-            for annotation in by_image[image_id]:
+            for annotation in sheet.within_limits(by_image[image_id]):
                 with source.checking(f"{path}: annotation {annotation.get('id')} of {image.name}"):
-                    category = str(annotation["category_id"])
-                    if category not in names:
+                    category = str(annotation.get("category_id"))
+                    if names and category not in names:
                         raise UserError(f"its category {category} is not listed")
-                    ignored = _is_crowd(annotation) and not crowds_are_objects
-                    if annotation.get("segmentation") not in (None, [], [[]]):
-                        mask = _mask(annotation["segmentation"], sheet.frame)
-                    else:
-                        x, y, w, h = map(float, annotation["bbox"])
-                        mask = shapes.rectangle(x, y, x + w, y + h, sheet.frame)
-                        boxes += [] if ignored else [image]
-                    score = annotation.get("score")
-                    name = IGNORE if ignored else names[category]
-                    sheet.add(name, mask, 1.0 if score is None else float(score))
-                shapes.check_size(len(by_image[image_id]), sheet.box_pixels)
+                    ignored = _is_crowd(annotation) and not brushed
+                    _add(sheet, annotation, IGNORE if ignored else names.get(category, ""))
+                    if not (ignored or _outline(annotation) or annotation.get("keypoints")):
+                        boxes.append(image)
     source.refuse_only_boxes(boxes)
+    if from_cvat:
+        source.leave_out_unvisited()
 
 
 def _annotation(mask: Mask, label: int, crowd: bool) -> dict[str, Any]:
@@ -110,7 +125,7 @@ def write_coco(path: str | Path, legend: Legend, records: Iterable[Record]) -> N
     Each image's `path` leads from this file to the image, so that the file can be read back.
     """
     header = {
-        "info": {"sam_peft": regions_entry(legend)},
+        "info": {"sam_peft": legend_entry(legend)},
         "licenses": [],
         "categories": [
             {"id": number, "name": name, "supercategory": ""}

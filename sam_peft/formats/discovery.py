@@ -1,6 +1,7 @@
 """Finding the label files in a folder, and choosing where two label the same images."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
@@ -8,9 +9,14 @@ from pathlib import Path
 from sam_peft.errors import UserError
 from sam_peft.formats.coco import is_coco, read_coco
 from sam_peft.formats.files import ImageIndex, fold, read_json, split_in, split_of, walk
-from sam_peft.formats.layout import find_masks, photos, without_splits
-from sam_peft.formats.mask_sets import is_class_half, pair_masks
+from sam_peft.formats.labelme import is_labelme, read_labelme
+from sam_peft.formats.layout import by_stem, find_masks, photos, without_splits
+from sam_peft.formats.mask_sets import class_halves, pair_masks
 from sam_peft.formats.source import Source
+from sam_peft.formats.via import csv_entries, is_via_csv, read_via, via_entries
+from sam_peft.formats.yolo import find_yolo, read_yolo
+
+_LOG = re.compile(rb'(\{(?![^\n]*"(shapes|images|regions)")[^\n]*\}\r?\n){2}')
 
 
 @dataclass
@@ -18,36 +24,152 @@ class Folder:
     root: Path
     photos: list[Path]
     sources: list[Source] = field(default_factory=list)
+    class_halves: list[Source] = field(default_factory=list)
     unread: list[Path] = field(default_factory=list)
+    results: list[Path] = field(default_factory=list)
+
+    def new_source(self, kind: str, path: Path) -> Source:
+        split = split_of(path, self.root) or (split_in(path.stem) if path.is_file() else None)
+        self.sources.append(Source(kind, path, split))
+        return self.sources[-1]
+
+
+def _is_log(file: Path) -> bool:
+    """Training logs hold one JSON value a line. Other invalid JSON may be damaged labels."""
+    with file.open("rb") as text:
+        return bool(_LOG.match(text.read(10_000)))
+
+
+def _read_json_files(folder: Folder, files: list[Path], index: ImageIndex) -> None:
+    labelme: dict[Path, Source] = {}
+    for file in files:
+        damaged, document = Source("JSON", file), None
+        with damaged.checking(file):
+            document = read_json(file)
+        if is_coco(document):
+            source = folder.new_source("COCO", file)
+            with source.checking(file):
+                read_coco(source, document, index)
+        elif is_labelme(document):
+            if file.parent not in labelme:
+                labelme[file.parent] = folder.new_source("LabelMe", file.parent)
+            with labelme[file.parent].checking(file):
+                read_labelme(labelme[file.parent], file, document, index)
+        elif entries := via_entries(document):
+            source = folder.new_source("VIA", file)
+            with source.checking(file):
+                read_via(source, entries, index)
+        else:
+            with damaged.checking(file):
+                if not damaged.problems or _is_log(file):
+                    folder.unread.append(file)
+                    continue
+            folder.sources.append(damaged)
 
 
 def discover(path: Path) -> Folder:
+    """Read every labelling in a folder, or the one in a file, each with its own problems."""
     root = path if path.is_dir() else path.parent
     files = walk(root)
     folder = Folder(root, photos(files, root))
     images = folder.photos
-    if not images and "annotation" in fold(root.name):
+    if not images and fold(root.name) in ("annotations", "labels"):
         images = photos(walk(root.parent), root.parent)
     index = ImageIndex(images)
-    for file in files if path.is_dir() else [path]:
-        if file.suffix.lower() == ".json":
-            source = Source("JSON", file, split_of(file.parent, root) or split_in(file.stem))
+    if not path.is_dir() and path.suffix.lower() not in (".yaml", ".yml"):
+        files = [path]
+    _read_json_files(folder, [file for file in files if file.suffix.lower() == ".json"], index)
+    for file in files:
+        if file.suffix.lower() == ".csv" and is_via_csv(file):
+            source = folder.new_source("VIA", file)
             with source.checking(file):
-                document = read_json(file)
-                if is_coco(document):
-                    source.format = "COCO"
-                    read_coco(source, document, index)
-                else:
-                    folder.unread.append(file)
-                    continue
-            folder.sources.append(source)
-    for place, masks in find_masks(files, root).items() if path.is_dir() else ():
-        folder.sources.append(Source("masks", place, split_of(place, root)))
-        pair_masks(folder.sources[-1], masks, index, root)
+                read_via(source, csv_entries(file), index)
+        elif file.suffix.lower() in (".xml", ".zip", ".geojson", ".roi"):
+            folder.unread.append(file)
+    for place, texts in find_yolo(files, index).items():
+        read_yolo(folder.new_source("YOLO", place), texts, index, root)
+    stems = by_stem(images)
+    for place, masks in find_masks(files, root).items():
+        pair_masks(folder.new_source("masks", place), masks, stems, root)
+    folder.class_halves = class_halves(folder.sources)
     return folder
 
 
-def choose(folder: Folder, labels: str | None) -> tuple[list[Source], list[Source]]:
-    sources = folder.sources
-    halves = [source for source in sources if is_class_half(source, sources)]
-    return [source for source in sources if source not in halves], halves
+def _rivals(sources: list[Source]) -> list[tuple[Source, Source]]:
+    """Pairs that label the same image or, in two formats, mostly copies of the same images."""
+    same, alike = defaultdict(list), defaultdict(list)
+    for source in sources:
+        for image in {sheet.image for sheet in source.sheets}:
+            same[image].append(source)
+        for key in {(source.split, fold(s.image.stem), s.shape) for s in source.sheets}:
+            alike[key].append(source)
+    pairs = [pair for group in same.values() for pair in combinations(group, 2)]
+    # One image in two splits is a mistake to report, not a choice to offer.
+    pairs = [(a, b) for a, b in pairs if not (a.split and b.split and a.split != b.split)]
+    mixed = (group for group in alike.values() if len({source.format for source in group}) > 1)
+    copies = Counter(pair for group in mixed for pair in combinations(group, 2))
+    pairs += [
+        (a, b)
+        for (a, b), count in copies.items()
+        if a.format != b.format and 2 * count > min(len(a.sheets), len(b.sheets))
+    ]
+    return list(dict.fromkeys(pairs))
+
+
+def _choices(sources: list[Source], root: Path) -> str:
+    places = defaultdict(set)
+    for source in sources:
+        places[source.format].add(without_splits(source.path, root))
+    return "; ".join(
+        f"--labels {fold(kind) if len(paths) == 1 else path} ({kind} in {root / path})"
+        for kind, paths in places.items()
+        for path in sorted(paths)
+    )
+
+
+def _is_named(source: Source, labels: str, root: Path) -> bool:
+    wanted = Path(fold(labels).replace("\\", "/"))
+    own = [source.path, source.path.relative_to(root), Path(without_splits(source.path, root))]
+    paths = {Path(fold(str(path))) for path in own}
+    paths |= {above for path in paths for above in path.parents if above.name}
+    names = {fold(source.format), fold(source.path.name), fold(source.path.stem)}
+    return (
+        str(wanted) in names or wanted in paths or Path(labels).resolve() == source.path.resolve()
+    )
+
+
+def _is_result(source: Source, root: Path) -> bool:
+    """Whether it lies in the output folder of `predict` or `inspect`."""
+    labelme = next((f for f in (source.path, *source.path.parents) if f.name == "labelme"), None)
+    out = (labelme or source.path).parent
+    return source.generated and out.is_relative_to(root) and (out / "overlays").is_dir()
+
+
+def choose(folder: Folder, labels: str | None) -> list[Source]:
+    """The labellings to use. Those of different images are used together."""
+    root = folder.root
+    sources = [source for source in folder.sources if source not in folder.class_halves]
+    results = [source for source in sources if _is_result(source, root)]
+    if labels:
+        chosen = [source for source in sources if _is_named(source, labels, root)]
+        chosen = chosen or [half for half in folder.class_halves if _is_named(half, labels, root)]
+        if sources and not chosen:
+            raise UserError(f"{root}: no labels match {labels}. Choose: {_choices(sources, root)}")
+        # A choice in one split leaves the other splits, and damaged files, as they are.
+        beaten = {source for pair in _rivals(sources) if set(pair) & set(chosen) for source in pair}
+        splits = {None, *(source.split or "train" for source in chosen)}
+        sources = chosen + [
+            source
+            for source in sources
+            if source not in {*chosen, *beaten, *results}
+            and (source.split not in splits or source.format == "JSON")
+        ]
+    elif len(results) < len(sources):
+        sources = [source for source in sources if source not in results]
+    folder.results = [source.path for source in results if source not in sources]
+    if rivals := [source for pair in _rivals(sources) for source in pair]:
+        raise UserError(
+            f"{root}: the same images are labelled more than once.\n"
+            f"Choose one: {_choices(rivals, root)}"
+        )
+    return sources

@@ -6,17 +6,19 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sam_peft.errors import UserError
 from sam_peft.formats.limits import MAX_LABEL_BYTES
 
-IMAGE_SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png tif tiff bmp webp gif jp2 pgm ppm avif".split()
+APPLE_SUFFIXES = (".heic", ".heif")  # Found, so that they are reported and not passed over.
+_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|tiff?|bmp|webp|gif|jp2|p[gp]m|avif|hei[cf])")
+_SYSTEM_FOLDER = re.compile(
+    r"__macosx|__pycache__|@eadir|\$recycle\.bin|system volume information|lost\+found"
 )
-_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -40,7 +42,11 @@ def absolute(path: str | Path) -> Path:
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
+    return bool(_IMAGE_SUFFIX.fullmatch(path.suffix.lower()))
+
+
+def is_jpeg(path: Path) -> bool:
+    return path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
 
 
 def walk(root: Path) -> list[Path]:
@@ -57,7 +63,7 @@ def walk(root: Path) -> list[Path]:
             name
             for name in sorted(folders)
             if not name.startswith(".")
-            and fold(name) not in _SYSTEM_FOLDERS
+            and not _SYSTEM_FOLDER.fullmatch(fold(name))
             and (here / name).resolve() not in above
         ]
         files += [here / name for name in sorted(names) if not name.startswith((".", "~$"))]
@@ -106,7 +112,33 @@ def relative_link(target: Path, file: Path) -> str:
 
 
 def _shared(first: Iterable[str], second: Iterable[str]) -> int:
-    return len(os.path.commonprefix([list(map(fold, first)), list(map(fold, second))]))
+    """How many leading parts two paths have in common."""
+    agree = (fold(a) == fold(b) for a, b in zip(first, second, strict=False))
+    return sum(takewhile(bool, agree))
+
+
+def nearest(images: list[Path], written: Path, label_file: Path, split: str | None) -> Path | None:
+    """Of same-named images, the one whose path ends most like `written`, nearest the labels."""
+
+    def closeness(image: Path) -> tuple[int, ...]:
+        return (
+            _shared(reversed(image.parent.parts), reversed(written.parent.parts)),
+            _shared(image.parts, label_file.parts),
+            own_split(image) == split,
+            image.name == written.name,
+            image.suffix.lower() not in APPLE_SUFFIXES,
+        )
+
+    def own_split(image: Path) -> str | None:
+        return split_of(image.parent, Path(os.path.commonpath([image, label_file])))
+
+    images = [image for image in images if not split or own_split(image) in (split, None)]
+    if len(images) < 2:
+        return images[0] if images else None
+    first, second, *_ = sorted(images, key=closeness, reverse=True)
+    if closeness(first) == closeness(second):
+        raise UserError(f"its image could be {first} or {second}; rename or remove one")
+    return first
 
 
 class ImageIndex:
@@ -114,36 +146,24 @@ class ImageIndex:
 
     def __init__(self, images: Iterable[Path]) -> None:
         self.by_stem: dict[str, list[Path]] = defaultdict(list)
+        self._walked: dict[Path, Path] = {}
+        resolve = cache(Path.resolve)
         for image in images:
             self.by_stem[fold(image.stem)].append(image)
+            self._walked[resolve(image.parent) / image.name] = image
 
     def find(self, written: str, label_file: Path, split: str | None = None) -> Path:
-        """The image at `written`, else the one whose path ends most like it, nearest the labels."""
+        """The image at `written`, or else the nearest of that name."""
         path = Path(written.replace("\\", "/"))
-        for candidate in (absolute(label_file.parent / path), label_file.parent.resolve() / path):
-            if os.path.isfile(candidate) and not path.is_absolute():
-                return (
-                    candidate.parent.resolve() / path.name if ".." in candidate.parts else candidate
-                )
+        # The system resolves `..` from where the label file really is, and so does LabelMe.
+        folder = label_file.parent.resolve() if ".." in path.parts else label_file.parent
+        exact = absolute(folder / path)
+        if not path.is_absolute() and os.path.isfile(exact):
+            return self._walked.get(exact, exact)
         named = [i for i in self.by_stem[fold(path.stem)] if fold(i.name) == fold(path.name)]
-        if named:
-            return self.nearest(named, path, label_file, split)
-        if os.path.isfile(path) and path.is_absolute():
-            return path
+        if image := nearest(named, path, label_file, split):
+            return image
+        on_network = path.as_posix().startswith("//")
+        if not on_network and os.path.isfile(exact):
+            return exact
         raise UserError(f"its image {written} is missing")
-
-    @staticmethod
-    def nearest(images: list[Path], written: Path, label_file: Path, split: str | None) -> Path:
-        def closeness(image: Path) -> tuple[int, ...]:
-            return (
-                _shared(reversed(image.parent.parts), reversed(written.parent.parts)),
-                _shared(image.parts, label_file.parts),
-                split in map(folder_split, image.parts[-3:-1]),
-                image.name == written.name,
-            )
-
-        best = max(map(closeness, images))
-        first, *others = (image for image in images if closeness(image) == best)
-        if others:
-            raise UserError(f"its image could be {first} or {others[0]}; rename or remove one")
-        return first

@@ -2,19 +2,22 @@
 
 import os
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from sam_peft.errors import UserError
+from sam_peft.formats.decoding import check_whole
 from sam_peft.formats.discovery import Folder, choose, discover
 from sam_peft.formats.files import absolute, fold, split_of
-from sam_peft.formats.legends import align, as_regions, suits_objects, with_task
+from sam_peft.formats.legends import align, as_objects, as_regions, suits_objects
 from sam_peft.formats.mask_sets import read_mask_sets
 from sam_peft.formats.records import Data, Instance, Legend, Record, Task
 from sam_peft.formats.source import Sheet, Source
 
-__all__ = ["align", "read_data", "survey"]
+__all__ = ["align", "read_data", "refuse", "survey"]
 
 _SHOWN_PROBLEMS = 50
+_AREALESS = "Points, lines and shapes that cover no pixel, left out"
 
 
 def _listed(paths: list[Path]) -> str:
@@ -28,9 +31,7 @@ def _split_sheets(sources: list[Source], root: Path) -> dict[str, list[Sheet]]:
     splits: dict[str, dict[Path, Sheet]] = {"train": {}, "val": {}, "test": {}}
     for source in sources:
         for sheet in source.sheets:
-            source.remarks["Shapes with no area in the image, left out"] += [
-                sheet.image
-            ] * sheet.arealess
+            source.remarks[_AREALESS] += [sheet.image] * sheet.arealess
             if sheet.arealess and not sheet.objects:
                 continue
             split = (
@@ -86,42 +87,68 @@ def _records(sheets: list[Sheet], legend: Legend) -> list[Record]:
 
 
 def _settle_task(data: Data, sources: list[Source], task: Task | None) -> Data:
+    """Class masks decide where there are any, and then training's before the other splits'."""
+    outlined = {sheet.image for source in sources if not source.legend for sheet in source.sheets}
+    masked = {sheet.image for s in sources if s.format == "masks" for sheet in s.sheets} - outlined
+    splits = ([r for r in records if r.path in masked] for records in data.splits.values())
+    masks = next(filter(None, splits), None)
     if data.legend.task == "objects":
-        found: Task = "objects"
-        reason = "each is labelled on its own"
-    elif any(source.format != "masks" for source in sources):
-        found, reason, data = "regions", "the labels were written as regions", as_regions(data)
-    elif data.legend.background is not None and suits_objects(next(iter(data.splits.values()))):
+        found, reason = "objects", "each is labelled on its own"
+    elif not masks:
+        found, reason = "regions", "the labels were written as regions"
+    elif data.legend.background is not None and suits_objects(masks):
         found, reason = "objects", "the masks are mostly background, with five or more parts each"
     else:
         found, reason = "regions", "the masks have few parts or little background"
-    if task:
-        data.notes.append(f"Task: {task}, as asked.")
-    else:
-        data.notes.append(f"Task: {found}, because {reason} (--task changes it).")
-    return with_task(data, task or found)
+    why = "as asked" if task else f"because {reason} (--task changes it)"
+    data.notes.append(f"Task: {task or found}, {why}.")
+    if (task or found) == "objects":
+        return as_objects(data, outlined)
+    only_class_masks = all(source.format == "masks" and source.legend for source in sources)
+    return data if only_class_masks else as_regions(data)
+
+
+def _drop_damaged(source: Source) -> None:
+    whole = []
+    for sheet in source.sheets:
+        with source.checking(sheet.image):
+            check_whole(sheet.image)
+            whole.append(sheet)
+    source.sheets = whole
 
 
 def _remarks(folder: Folder, sources: list[Source], sheets: list[Sheet]) -> list[str]:
-    remarks = defaultdict(list)
+    remarks: dict[str, list[Path]] = defaultdict(list)
     for source in sources:
         for remark, paths in source.remarks.items():
             remarks[remark] += paths
+    unchosen = [source for source in folder.sources if source not in sources + folder.class_halves]
     labelled = {sheet.image for sheet in sheets}
-    remarks["Labelled as empty"] = [sheet.image for sheet in sheets if not sheet.objects]
-    remarks["Not labelled, left out"] = [p for p in folder.photos if p not in labelled]
+    remarks["Other labellings, left out"] = [
+        s.path for s in unchosen if s.path not in folder.results
+    ]
+    if not any(source.problems for source in sources):  # A damaged file is neither of these.
+        remarks["Labelled as empty"] = [sheet.image for sheet in sheets if not sheet.objects]
+        remarks["Not labelled, left out"] = [p for p in folder.photos if p not in labelled]
+    remarks["Earlier results of sam-peft, left out unless --labels names them"] = folder.results
     remarks["Not read, as they are in no known label format"] = folder.unread
     return [f"{remark} {_listed(paths)}" for remark, paths in remarks.items() if paths]
 
 
-def survey(
-    path: str | Path, task: Task | None = None, labels: str | None = None
-) -> tuple[Data, list[str]]:
-    """What can be read, and the problems with the rest."""
+@dataclass
+class Survey:
+    """What could be read, from which files and folders, and the problems with the rest."""
+
+    data: Data
+    inputs: list[Path]
+    problems: list[str]
+
+
+def survey(path: str | Path, task: Task | None = None, labels: str | None = None) -> Survey:
     if not os.path.exists(absolute(path)):
         raise UserError(f"{path}: no such file or folder")
     folder = discover(absolute(path))
-    sources, halves = choose(folder, labels)
+    sources = choose(folder, labels)
     if not sources:
         unread = f" Not recognised {_listed(folder.unread)}" if folder.unread else ""
         raise UserError(
@@ -129,8 +156,10 @@ def survey(
             f"LabelMe, VIA or YOLO files, or mask images in a masks folder.{unread}"
         )
     notes = [f"Format: {', '.join(dict.fromkeys(source.format for source in sources))}."]
+    for source in sources:
+        _drop_damaged(source)
     if masks := [source for source in sources if source.format == "masks"]:
-        notes += read_mask_sets(masks, halves, task)
+        notes += read_mask_sets(masks, folder.class_halves, task)
     splits = _split_sheets(sources, folder.root)
     sheets = [sheet for split in splits.values() for sheet in split]
     legend = _legend(sources, sheets, notes)
@@ -143,7 +172,7 @@ def survey(
         cause = "only points, lines or shapes outside the image" if arealess else "no objects"
         problems.append(f"{path}: the labels hold {cause}; outline at least one object")
     data.notes += _remarks(folder, sources, sheets)
-    return data, problems
+    return Survey(data, [source.path for source in sources], problems)
 
 
 def refuse(problems: list[str]) -> None:
@@ -160,6 +189,6 @@ def read_data(path: str | Path, task: Task | None = None, labels: str | None = N
 
     `labels` picks one of several labellings of the same images, by its format or its path.
     """
-    data, problems = survey(path, task, labels)
-    refuse(problems)
-    return data
+    found = survey(path, task, labels)
+    refuse(found.problems)
+    return found.data

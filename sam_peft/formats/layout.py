@@ -2,74 +2,101 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
-from sam_peft.formats.files import fold, folder_split, is_image, words
+from sam_peft.formats.files import fold, folder_split, is_image, is_jpeg, words
 
 _MASK_WORD = (
     "masks?|labels?|annotations?|anns?|gts?|ground ?truths?|seg|segmentations?"
-    "|segmentation ?(class|object)|instances?|inst|semantic"
+    "|segmentation ?(?:class|object)|instances?|inst|semantic"
 )
 _MASK_FOLDER = re.compile(rf"(\w+ )*({_MASK_WORD})( (dir|png|train|val|valid|test|\d+))*")
-_MASK_SUFFIX = re.compile(rf"(.+?)([-_. ]cp)?[-_. ]({_MASK_WORD})")
-_DRAWN_FOLDER = re.compile("overlays|.*visualization")
+_MASK_STEM = re.compile(rf"(.+?)(?:_cp)?[-_. ](?:{_MASK_WORD})|(?:mask|label|gt)[-_ ](.+)")
+_PHOTO_STEM = re.compile(r"(.+)[-_. ](?:sat|img|image|rgb|raw)|(?:img|image)[-_ ](.+)")
+_DRAWN_FOLDER = re.compile(r"overlays|(segmentation\w+|annotations)?visualization")
 
 
-def _is_mask_folder(name: str) -> bool:
-    return bool(_MASK_FOLDER.fullmatch(" ".join(words(name))))
+def _bare(stem: str, pattern: re.Pattern[str]) -> str | None:
+    match = pattern.fullmatch(stem)
+    return match and (match[1] or match[2])
 
 
-def mask_folder(path: Path, root: Path) -> Path | None:
-    """The innermost folder below `root` that holds `path` and is named as a folder of masks."""
-    inside = path.parents[: len(path.parts) - len(root.parts) - 1]
-    return next((folder for folder in inside if _is_mask_folder(folder.name)), None)
+def by_stem(photos: Iterable[Path]) -> dict[str, list[Path]]:
+    """Photos by the stems that masks may call them: `7_sat.jpg` is `7_sat`, or else `7`."""
+    whole, bare = defaultdict(list), defaultdict(list)
+    for photo in photos:
+        whole[fold(photo.stem)].append(photo)
+        if stem := _bare(fold(photo.stem), _PHOTO_STEM):
+            bare[stem].append(photo)
+    return {**bare, **whole}
 
 
 def photo_stems(mask: Path) -> list[str]:
     """The stems that this mask's photo may have: `a_mask.png` and `a.jpg.png` belong to `a`."""
     stem = fold(mask.stem)
-    suffixed = _MASK_SUFFIX.fullmatch(stem)
-    stems = [stem, suffixed[1]] if suffixed else [stem]
-    return [*stems, Path(stems[-1]).stem] if is_image(Path(stems[-1])) else stems
-
-
-def find_masks(files: list[Path], root: Path) -> dict[Path, list[Path]]:
-    """The mask images among `files`, by their folder.
-
-    A mask is in a mask folder or has a suffix. A name alone could mislead (photos of masks or of
-    labels), so at least one file of the folder must also be named after a photo.
-    """
-    images = _undrawn(files, root)
-    folders = {image: mask_folder(image, root) for image in images}
-    stems = defaultdict(set)
-    for image in images:
-        if not folders[image]:
-            stems[fold(image.stem)].add(image.parent)
-    groups, confirmed = defaultdict(list), set()
-    for image, folder in folders.items():
-        if folder:
-            groups[folder].append(image)
-            if any(stem in stems for stem in photo_stems(image)):
-                confirmed.add(folder)
-        elif suffixed := _MASK_SUFFIX.fullmatch(fold(image.stem)):
-            groups[image.parent].append(image)
-            if suffixed[1] in stems:
-                confirmed.add(image.parent)
-    return {folder: masks for folder, masks in groups.items() if folder in confirmed}
+    bare = _bare(stem, _MASK_STEM) or stem
+    return [stem, bare, Path(bare).stem if is_image(Path(bare)) else bare]
 
 
 def _undrawn(files: list[Path], root: Path) -> list[Path]:
     """The images, less overlays and the masks of a prediction."""
-    depth = len(root.parts)
     images = [file for file in files if is_image(file)]
-    folders = {parent for image in {i.parent for i in images} for parent in (image, *image.parents)}
-    drawn = {f for f in folders if len(f.parts) > depth and _DRAWN_FOLDER.fullmatch(fold(f.name))}
-    drawn |= {f.with_name("masks") for f in drawn if _is_prediction(f.parent, folders)}
-    return [image for image in images if drawn.isdisjoint(image.parents)]
+    parents = {image.parent for image in images}
+    folders = {f for parent in parents for f in (parent, *parent.parents) if root in f.parents}
+    drawn = {folder for folder in folders if _DRAWN_FOLDER.fullmatch(fold(folder.name))}
+    drawn |= {f.with_name("masks") for f in drawn if f.with_name("counts.csv").exists()}
+    kept = {parent for parent in parents if drawn.isdisjoint((parent, *parent.parents))}
+    return [image for image in images if image.parent in kept]
 
 
-def _is_prediction(folder: Path, folders: set[Path]) -> bool:
-    return folder / "overlays" in folders and folder / "images" not in folders
+def _may_be_mask(image: Path, marker: str) -> bool:
+    """`pot_label.jpg` is a photo of a label. A JPEG has to be called a mask to be one."""
+    return not is_jpeg(image) or "mask" in fold(marker)
+
+
+def _in_mask_folders(images: list[Path], root: Path) -> dict[Path, list[Path]]:
+    """By the innermost folder named as masks; one that holds another such is a project's folder."""
+    named = {}
+    for parent in {image.parent for image in images}:
+        below = (folder for folder in (parent, *parent.parents) if root in folder.parents)
+        named[parent] = next(
+            (folder for folder in below if _MASK_FOLDER.fullmatch(" ".join(words(folder.name)))),
+            None,
+        )
+    outer = {above for folder in named.values() if folder for above in folder.parents}
+    groups = defaultdict(list)
+    for image in images:
+        folder = named[image.parent]
+        if folder and folder not in outer and _may_be_mask(image, folder.name):
+            groups[folder].append(image)
+    return groups
+
+
+def _confirmed(groups: dict[Path, list[Path]], images: list[Path]) -> dict[Path, list[Path]]:
+    """A name can mislead (photos of masks, or of labels): some file must be named after a photo."""
+    candidates = {mask for masks in groups.values() for mask in masks}
+    stems = by_stem(image for image in images if image not in candidates)
+    return {
+        folder: masks
+        for folder, masks in groups.items()
+        if any(stem in stems for mask in masks for stem in photo_stems(mask))
+    }
+
+
+def find_masks(files: list[Path], root: Path) -> dict[Path, list[Path]]:
+    """The mask images among `files`, by folder: in a mask folder, or with a suffix or prefix."""
+    images = _undrawn(files, root)
+    outlined = {file.with_suffix("") for file in files if file.suffix.lower() == ".json"}
+    unoutlined = [image for image in images if image.with_suffix("") not in outlined]
+    in_folders = _confirmed(_in_mask_folders(unoutlined, root), images)
+    taken = {mask for masks in in_folders.values() for mask in masks}
+    images = [image for image in images if image not in taken]
+    marked = defaultdict(list)
+    for image in images:
+        if _MASK_STEM.fullmatch(fold(image.stem)) and _may_be_mask(image, image.stem):
+            marked[image.parent].append(image)
+    return _confirmed(marked, images) | in_folders
 
 
 def photos(files: list[Path], root: Path) -> list[Path]:

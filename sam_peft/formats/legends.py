@@ -1,16 +1,18 @@
 """Changing what labels mean: between objects and regions, and to a trained model's classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
+from sam_peft.formats.class_names import FOREGROUND, numbered_class
 from sam_peft.formats.files import fold
 from sam_peft.formats.mask import Mask, paint
-from sam_peft.formats.records import Data, Instance, Legend, Record, Task
+from sam_peft.formats.records import Data, Instance, Legend, Record
 
 
 def _changed(data: Data, legend: Legend, change: Callable[[Record], Record]) -> Data:
@@ -27,12 +29,15 @@ def suits_objects(records: list[Record]) -> bool:
     return median([count for count in counts if count] or [0]) >= 5
 
 
-def as_objects(data: Data) -> Data:
-    """Each connected part of a region is an object."""
+def as_objects(data: Data, outlined: Container[Path] = ()) -> Data:
+    """Each connected part of a region is an object. `outlined` images have objects already."""
 
     def change(record: Record) -> Record:
+        if record.path in outlined:
+            return record
         try:
             found = [replace(i, mask=p) for i in record.instances for p in shapes.parts(i.mask)]
+            shapes.check_size(len(found), sum(instance.mask.crop.size for instance in found))
         except UserError as error:
             raise UserError(f"{record.path}: {error}") from error
         return replace(record, instances=found)
@@ -62,22 +67,20 @@ def as_regions(data: Data) -> Data:
     return _changed(data, legend, change)
 
 
-def with_task(data: Data, task: Task) -> Data:
-    if task == data.legend.task:
-        return data
-    return as_objects(data) if task == "objects" else as_regions(data)
-
-
 def _matches(own: Legend, model: Legend) -> list[int | None]:
-    """For each class of the data, the model's class of that name, or else of that mask value."""
+    """For each class of the data, the model's: by name or, where one has none, by mask value."""
     if len(own.classes) == len(model.classes) == 1:
         return [0]
     by_name = {fold(name): label for label, name in enumerate(model.classes)}
     matches = [by_name.get(fold(name)) for name in own.classes]
     for label, value in enumerate(own.values):
         if matches[label] is None and value in model.values:
-            candidate = model.values.index(value)
-            matches[label] = None if candidate in matches else candidate
+            match = model.values.index(value)
+            unnamed = {own.classes[label], model.classes[match]} & {
+                FOREGROUND,
+                numbered_class(value),
+            }
+            matches[label] = match if unnamed and match not in matches else None
     return matches
 
 
@@ -107,7 +110,14 @@ def align(data: Data, legend: Legend) -> Data:
             instances += [Instance(rest, legend.values.index(own.background))] if rest.area else []
         return replace(record, instances=instances, ignore=ignore)
 
-    aligned = with_task(_changed(data, replace(legend, task=own.task), change), legend.task)
+    aligned = _changed(data, legend, change)
+    if legend.task != own.task:
+        aligned = as_objects(aligned) if legend.task == "objects" else as_regions(aligned)
+    for name, match in zip(own.classes, matches, strict=True):
+        if match is not None and fold(name) != fold(legend.classes[match]):
+            aligned.notes.append(
+                f"The class {name} is read as the model's {legend.classes[match]}."
+            )
     if unknown:
         aligned.notes.append(f"Left out, as the model has no such class: {', '.join(unknown)}.")
     return replace(aligned, legend=legend)

@@ -11,7 +11,8 @@ from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.atomic import atomic_path
 from sam_peft.formats.class_names import Value
-from sam_peft.formats.images import read_pixels
+from sam_peft.formats.decoding import read_pixels
+from sam_peft.formats.files import is_jpeg
 from sam_peft.formats.mask import Mask, paint
 from sam_peft.formats.records import Legend, Record
 
@@ -42,12 +43,8 @@ def _plain(pixels: np.ndarray) -> np.ndarray:
 
 def _has_soft_edges(pixels: np.ndarray) -> bool:
     """Many levels, of which only those near 0 and 255 fill any area."""
-    if (
-        np.count_nonzero(
-            cv2.calcHist([pixels.reshape(len(pixels), -1)], [0], None, [256], [0, 256])
-        )
-        < 9
-    ):
+    levels = cv2.calcHist([pixels.reshape(len(pixels), -1)], [0], None, [256], [0, 256])
+    if np.count_nonzero(levels) < 9:
         return False
     kernel = np.ones((3, 3), np.uint8)
     flat = pixels[cv2.morphologyEx(pixels, cv2.MORPH_GRADIENT, kernel) == 0]
@@ -58,7 +55,7 @@ def read_patches(path: Path) -> tuple[list[Patch], bool]:
     """Each value's pixels, and whether soft edges were cut at half brightness."""
     pixels, palette = read_pixels(path)
     pixels = np.ascontiguousarray(_plain(pixels))
-    lossy = path.suffix.lower().startswith((".jp", ".jf"))
+    lossy = is_jpeg(path)
     if lossy and (
         ((pixels > 40) & (pixels < 215)).sum() > (pixels >= 215).sum() or 0 < pixels.max() < 128
     ):

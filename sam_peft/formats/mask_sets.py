@@ -8,14 +8,17 @@ from statistics import median
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.class_names import (
+    FOREGROUND,
     NAME_FILES,
     Value,
     find_above,
     is_background,
     is_void,
+    numbered_class,
     read_class_names,
 )
-from sam_peft.formats.files import ImageIndex, fold, split_of, words
+from sam_peft.formats.files import fold, nearest, split_of, words
+from sam_peft.formats.images import image_shape
 from sam_peft.formats.layout import photo_stems
 from sam_peft.formats.limits import MAX_CLASS_VALUES
 from sam_peft.formats.mask import Mask
@@ -37,17 +40,16 @@ class _Map:
     masks: dict[Value, Mask]
 
 
-def pair_masks(source: Source, masks: list[Path], index: ImageIndex, root: Path) -> None:
+def pair_masks(
+    source: Source, masks: list[Path], photos: dict[str, list[Path]], root: Path
+) -> None:
     """Give each mask its photo. The pixels are read later, for all splits together."""
-    from sam_peft.formats.images import image_shape
-
     for mask in masks:
         with source.checking(mask):
-            photos = next(filter(None, (index.by_stem[stem] for stem in photo_stems(mask))), None)
-            if not photos:
+            named = next((photos[stem] for stem in photo_stems(mask) if stem in photos), [])
+            photo = nearest(named, mask.relative_to(source.path), mask, split_of(mask.parent, root))
+            if not photo:
                 raise UserError("no image has the name of this mask")
-            below = mask.relative_to(source.path)
-            photo = index.nearest(photos, below, mask, split_of(mask.parent, root))
             source.sheet(photo, mask, *image_shape(mask))
 
 
@@ -88,7 +90,7 @@ def _background(areas: Counter[Value]) -> Value | None:
     return next((value for value in (0, _BLACK, _WHITE) if value in areas), None)
 
 
-def _void(maps: list[_Map], background: Value | None) -> set[Value]:
+def _void(maps: list[_Map]) -> set[Value]:
     """255 is void beside small numbers. It is a class in 0/255 and in 0/128/255."""
     values = {value for item in maps for value in item.masks}
     numbers = {value for value in values if isinstance(value, int)} - {0, VOID}
@@ -118,7 +120,13 @@ def _named_values(names: Names, areas: Counter[Value]) -> dict[Value, str]:
     if isinstance(names, dict):
         return names
     numbers = {value for value in areas if isinstance(value, int)} - {VOID}
-    if not names or is_background(names[0]):
+    if not names:
+        return {}
+    # Values spread for the eye, such as 0, 128 and 255, are named in their order.
+    spread = 0 in areas and min(numbers - {0}, default=VOID) > len(names)
+    if spread and len(areas) == len(names) + (not is_background(names[0])):
+        return dict(zip(sorted(areas), ["background", *names][-len(areas) :], strict=True))
+    if is_background(names[0]):
         return dict(enumerate(names))
     # A list may leave the background out, and so count from 1.
     from_one = len(names) in numbers or areas[0] > 0.8 * areas.total()
@@ -129,18 +137,18 @@ def _class_legend(maps: list[_Map], names: Names) -> tuple[Legend, dict[Value, s
     """The legend, and the class name or IGNORE of each value that is not background."""
     areas = _areas(maps)
     background = _background(areas)
-    void = _void(maps, background)
+    void = _void(maps)
     values = sorted(areas.keys() - void - {background})  # type: ignore[type-var]
     listed = [name for name in _named_values(names, areas).values() if not is_background(name)]
     binary = len(values) == 1 or (values == [1, VOID] and VOID not in void)
     if binary and (len(listed) < 2 and not isinstance(names, dict)):
-        name = listed[0] if listed else "foreground"
+        name = listed[0] if listed else FOREGROUND
         meaning = dict.fromkeys(values, name) | dict.fromkeys(void, IGNORE)
         return Legend("regions", (name,), (values[-1],), background), meaning
     if len(values) > MAX_CLASS_VALUES:
         raise UserError(f"its masks have {len(values)} values: too many for classes, and no ids")
     if not names:
-        named = {value: f"class {value}" for value in values}
+        named = {value: numbered_class(value) for value in values}
     else:
         named = _named_values(names, areas)
         void = (void | {VOID}) - named.keys()
@@ -184,7 +192,7 @@ def _interpret(sources: list[Source], task: Task | None) -> str:
         return ""
     areas = _areas(maps)
     background = _background(areas)
-    void = _void(maps, background)
+    void = _void(maps)
     reserved = {background, *void}
     hints = {*words(sources[0].path.name), *words(maps[0].sheet.label_file.stem)[-1:]}
     named = _named_values(names, areas)
@@ -205,24 +213,30 @@ def _interpret(sources: list[Source], task: Task | None) -> str:
             for value, mask in item.masks.items():
                 if value in meaning:
                     item.sheet.add(meaning[value], mask)
-        shown = {**meaning, legend.background: "background"}
+        shown: dict[Value | None, str] = {legend.background: "background"}
+        shown.update(meaning.items())
         key = ", ".join(f"{value} = {shown[value]}" for value in sorted(areas) if value in shown)
         origin = f" (named by {names_file})" if names else ""
         return f"Mask values{origin}: {key.replace(IGNORE, 'ignored')}."
     return ""
 
 
-def is_class_half(source: Source, sources: list[Source]) -> bool:
-    """Whether this is VOC's SegmentationClass folder, beside a SegmentationObject folder."""
-    return fold(source.path.name) == "segmentationclass" and any(
-        other.path.parent == source.path.parent and fold(other.path.name) == "segmentationobject"
-        for other in sources
-    )
+def _is_class_half(half: Source, source: Source) -> bool:
+    names = fold(half.path.name), fold(source.path.name)
+    beside = half.path.parent == source.path.parent
+    return beside and names == ("segmentationclass", "segmentationobject")
+
+
+def class_halves(sources: list[Source]) -> list[Source]:
+    """VOC's SegmentationClass folders that lie beside a SegmentationObject folder."""
+    masks = [source for source in sources if source.format == "masks"]
+    return [half for half in masks if any(_is_class_half(half, source) for source in masks)]
 
 
 def read_mask_sets(sources: list[Source], halves: list[Source], task: Task | None) -> list[str]:
     """Fill the sheets of `sources`, with classes from VOC's `halves`. Returns lines for the log."""
     note = _interpret(sources, task)
+    halves = [half for half in halves if any(_is_class_half(half, source) for source in sources)]
     if halves:
         _interpret(halves, "regions")
         classes = {sheet.image: sheet for half in halves for sheet in half.sheets}

@@ -8,7 +8,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from sam_peft.errors import UserError
-from sam_peft.formats.images import turn_upright
+from sam_peft.formats.decoding import turn_upright
 from sam_peft.formats.limits import MAX_BOX_PIXELS, MAX_OBJECTS, MAX_OUTLINE
 from sam_peft.formats.mask import Mask
 
@@ -106,6 +106,15 @@ def union(masks: Sequence[Mask], shape: Shape) -> Mask:
     for mask, (x0, y0, x1, y1) in zip(masks, boxes - (left, top, left, top), strict=True):
         crop[y0:y1, x0:x1] |= mask.crop
     return Mask(crop, left, top, shape)
+
+
+def without(mask: Mask, other: Mask) -> Mask:
+    if not mask.overlap(other):
+        return mask
+    both = union([mask, other], mask.shape)
+    top, left = other.y - both.y, other.x - both.x
+    both.crop[top : top + len(other.crop), left : left + other.crop.shape[1]] &= ~other.crop
+    return Mask.from_array(both.crop, both.x, both.y, mask.shape)
 
 
 def by_value(values: np.ndarray, x: int, y: int, shape: Shape) -> list[Mask]:

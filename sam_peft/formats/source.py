@@ -1,22 +1,32 @@
 """What every reader fills in: the labels of one file or folder, and what was wrong with them."""
 
+import csv
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sam_peft.errors import UserError
+from sam_peft.formats.decoding import image_header
 from sam_peft.formats.files import fold
-from sam_peft.formats.images import image_header
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Legend
 from sam_peft.formats.shapes import check_size, turned
 
 IGNORE = "__ignore__"
 UNNAMED = "object"
-_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+_Entry = TypeVar("_Entry")
+_MALFORMED = (
+    csv.Error,
+    RecursionError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+)
 
 
 @dataclass
@@ -33,21 +43,28 @@ class Sheet:
     arealess: int = 0
     box_pixels: int = 0
 
-    def add(self, name: str, mask: Mask, score: float = 1.0) -> None:
+    def within_limits(self, entries: Sequence[_Entry]) -> Iterator[_Entry]:
+        """A file's entries for this image, for as long as what they add stays within the limits."""
+        for entry in entries:
+            check_size(len(entries), self.box_pixels)
+            yield entry
+
+    def add(self, name: str, mask: Mask, score: Any = None) -> None:
         if not mask.area:
             self.arealess += 1
             return
         self.box_pixels += mask.crop.size
-        check_size(len(self.objects) + len(self.ignore) + 1, self.box_pixels)
         if self.frame != self.shape:
             mask = turned(mask, self.orientation)
         if fold(name) == IGNORE:
             self.ignore.append(mask)
         else:
-            self.objects.append((name.strip() or UNNAMED, mask, score))
+            self.objects.append(
+                (name.strip() or UNNAMED, mask, 1.0 if score is None else float(score))
+            )
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     """One annotation file, or one folder with a label file for each image."""
 
@@ -57,6 +74,7 @@ class Source:
     sheets: list[Sheet] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     legend: Legend | None = None  # where the files themselves say that they hold regions
+    generated: bool = False  # written by this package
     problems: list[str] = field(default_factory=list)
     remarks: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
@@ -90,6 +108,15 @@ class Source:
         self.sheets.append(Sheet(image, label_file, shape, frame, orientation))
         return self.sheets[-1]
 
+    def leave_out_unvisited(self) -> None:
+        """For tools that list every image of a project, whether or not anyone has opened it."""
+        drawn = [sheet for sheet in self.sheets if sheet.objects or sheet.ignore or sheet.arealess]
+        if drawn and len(self.sheets) - len(drawn) > max(len(drawn), 2):
+            self.remarks["Listed without shapes, as most are: taken as not yet labelled"] += [
+                sheet.image for sheet in self.sheets if not (sheet.objects or sheet.ignore)
+            ]
+            self.sheets = drawn
+
     def refuse_only_boxes(self, boxes: list[Path]) -> None:
         """`boxes` has the image of each object that came as a box with no outline."""
         if boxes and len(boxes) >= sum(len(sheet.objects) for sheet in self.sheets):
@@ -99,16 +126,12 @@ class Source:
         self.remarks["Boxes without an outline, filled as rectangles"] += boxes
 
 
-def regions_entry(legend: Legend) -> dict[str, Any]:
+def legend_entry(legend: Legend) -> dict[str, Any]:
     """What a written file adds so that regions are read back as regions."""
-    return {"task": legend.task} | (
-        {"classes": legend.classes, "values": legend.values, "background": legend.background}
-        if legend.task == "regions"
-        else {}
-    )
+    return asdict(legend)
 
 
-def regions_legend(entry: dict[str, Any]) -> Legend | None:
+def stated_legend(entry: dict[str, Any]) -> Legend | None:
     def value(item: Any) -> Any:
         return tuple(map(int, item)) if isinstance(item, list) else int(item)
 
