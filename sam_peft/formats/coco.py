@@ -46,7 +46,7 @@ def _mask(segmentation: Any, frame: tuple[int, int]) -> Mask:
             raise UserError(f"its mask is {width} x {height}, its image {frame[1]} x {frame[0]}")
         return shapes.from_rle(segmentation["counts"], frame)
     outlines = segmentation if isinstance(segmentation[0], list) else [segmentation]
-    return shapes.union([shapes.polygon(outline, frame) for outline in outlines], frame)
+    return shapes.nested(outlines, frame)
 
 
 def _find_image(entry: dict[str, Any], source: Source, index: ImageIndex) -> Path:

@@ -28,8 +28,8 @@ _BESIDE_SPLIT = re.compile(r"|images?|imgs?|masks?|labels?|gt|set|data|annotatio
 
 
 def fold(text: str) -> str:
-    """Text as it is compared: without letter case, or the accent encoding that macOS changes."""
-    return unicodedata.normalize("NFC", text).casefold().strip()
+    """Text as it is compared: without letter case or width, however its accents are encoded."""
+    return unicodedata.normalize("NFKC", text).casefold().strip()
 
 
 def words(name: str) -> list[str]:

@@ -124,12 +124,13 @@ def _named_values(names: Names, areas: Counter[Value]) -> dict[Value, str]:
         return {}
     # Values spread for the eye, such as 0, 128 and 255, are named in their order.
     spread = 0 in areas and min(numbers - {0}, default=VOID) > len(names)
-    if spread and len(areas) == len(names) + (not is_background(names[0])):
+    if spread and len(areas) - len(names) in (0, not is_background(names[0])):
         return dict(zip(sorted(areas), ["background", *names][-len(areas) :], strict=True))
     if is_background(names[0]):
         return dict(enumerate(names))
     # A list may leave the background out, and so count from 1.
-    from_one = len(names) in numbers or areas[0] > 0.8 * areas.total()
+    spare = len(names) - max(numbers, default=0)
+    from_one = spare <= 0 or (spare > 1 and areas[0] > 0.8 * areas.total())
     return dict(enumerate(["background", *names] if from_one else names))
 
 

@@ -108,6 +108,27 @@ def union(masks: Sequence[Mask], shape: Shape) -> Mask:
     return Mask(crop, left, top, shape)
 
 
+def nested(outlines: Sequence[Any], shape: Shape) -> Mask:
+    """The polygons of one object together. One that lies wholly inside the others is a hole."""
+    if len(outlines) == 1:
+        return polygon(outlines[0], shape)
+    rings, box_pixels = {}, 0
+    for outline in outlines:
+        ring = polygon(outline, shape)
+        box_pixels += ring.crop.size
+        check_size(len(outlines), box_pixels)
+        rings[ring.box, ring.crop.tobytes()] = ring  # A repeated polygon is no hole.
+    filled = sorted((ring for ring in rings.values() if ring.area), key=lambda ring: -ring.area)
+    whole = union(filled, shape)
+    crop = np.zeros_like(whole.crop)
+    for ring in filled:
+        window = crop[ring.y - whole.y :, ring.x - whole.x :][
+            : len(ring.crop), : ring.crop.shape[1]
+        ]
+        window[ring.crop] = not window[ring.crop].all()
+    return Mask.from_array(crop, whole.x, whole.y, shape)
+
+
 def without(mask: Mask, other: Mask) -> Mask:
     if not mask.overlap(other):
         return mask

@@ -89,8 +89,9 @@ class Source:
         except OSError as error:
             self.problems.append(f"{where}: {error.strerror or error}")
         except _MALFORMED as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-            self.problems.append(f"{where}: not valid as {self.format} labels ({cause[:200]})")
+            cause = f"a value is empty or of the wrong kind: {str(error)[:200]}"
+            cause = f"{error} is missing" if isinstance(error, KeyError) else cause
+            self.problems.append(f"{where}: not valid as {self.format} labels ({cause})")
 
     def sheet(self, image: Path, label_file: Path, height: Any = None, width: Any = None) -> Sheet:
         """Start an image's labels, given the size that the label file states, if it does."""

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from pycocotools.coco import COCO
 
 from sam_peft.errors import UserError
 from sam_peft.formats.coco import write_coco
@@ -220,3 +221,15 @@ def test_real_regions(real_data):
         assert all(np.array_equal(i.mask, values == i.label) for i in record.instances)
         assert sum(mask.area for mask in record.ignore) == (values == 255).sum()
     assert read_data(real_data / "lungs").legend == Legend("regions", ("foreground",), (255,), 0)
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["cvat_coco/annotations/instances_default.json", "roboflow_coco/train/_annotations.coco.json"],
+)
+def test_real_polygons_equal_pycocotools(real_data, file):
+    coco = COCO(real_data / "exports" / file)
+    ids = {image["file_name"]: image["id"] for image in coco.imgs.values()}
+    for record in read_data(real_data / "exports" / file).splits["train"]:
+        expected = [coco.annToRLE(a)["counts"].decode() for a in coco.imgToAnns[ids[record.name]]]
+        assert [instance.mask.to_rle()["counts"] for instance in record.instances] == expected

@@ -162,3 +162,9 @@ def test_written_regions_equal_the_training_mask(tmp_path, read, values):
     data = read(mask)
     write_mask_image(tmp_path / "out.png", data.legend, data.splits["train"][0])
     assert np.array_equal(Image.open(tmp_path / "out.png"), mask)
+
+
+@pytest.mark.parametrize("value", [1, 255])
+def test_a_list_that_fits_the_values_names_0_too(read, value):
+    data = read(blocks([value]), names=("classes.txt", "soil\ncrop"))
+    assert data.legend == Legend("regions", ("soil", "crop"), (0, value), None)

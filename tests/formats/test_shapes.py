@@ -75,3 +75,12 @@ def test_outlines_fill_exactly_their_mask_with_holes_and_islands(blur):
 def test_outlines_have_few_corners():
     (polygon,) = outlines(shapes.ellipse((40, 40), (25, 15), 0.3, (80, 80)))
     assert len(polygon) < 50
+
+
+def test_a_polygon_inside_another_is_a_hole_and_an_overlapping_one_is_not():
+    def square(start, side):
+        return np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * side + start
+
+    rim, hole, island, overlapping = square(0, 20), square(4, 10), square(6, 2), square(18, 4)
+    mask = shapes.nested([island, rim, hole, overlapping, rim], (30, 30))
+    assert mask.area == 400 - 100 + 4 + 12
