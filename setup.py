@@ -52,6 +52,9 @@ setup(
         "Jinja2",
         "matplotlib",
         "rich",
+        "shapely",
+        "filelock",
+        "PyYAML",
     ],
     extras_require={
         "analysis": ["scikit-learn"],

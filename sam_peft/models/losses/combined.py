@@ -98,4 +98,4 @@ class CombinedLoss(nn.Module):
             all_reduce(sizes)
             if sizes.sum() > 0:  # equation 15
                 self.factors = self.factors.lerp(sizes / sizes.sum(), 1 - self.momentum)
-        return means @ self.factors
+        return (means * self.factors).sum()

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sam_peft.errors import UserError
 from sam_peft.models.sam.attention import grid_attention, window_attention
+from sam_peft.models.sam.memory import keep_freed_pages
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
 
@@ -69,6 +70,7 @@ class SAMBackbone(nn.Module):
         with_cp: bool = False,
     ) -> None:
         super().__init__()
+        keep_freed_pages()
         self.weights = SAMWeights(weights)
         self.encoder = build_encoder(self.weights).requires_grad_(False)
         self.dim = self.encoder.pos_embed.shape[-1]
@@ -107,7 +109,8 @@ class SAMBackbone(nn.Module):
         """
         pixels = F.pad(pixels, (0, -pixels.shape[3] % PATCH, 0, -pixels.shape[2] % PATCH))
         tokens = self.encoder.patch_embed(pixels)
-        tokens = (tokens + central_slice(self.encoder.pos_embed, *tokens.shape[1:3])).contiguous()
+        places = central_slice(self.encoder.pos_embed, *tokens.shape[1:3])
+        tokens = (tokens + places).to(tokens.dtype).contiguous()
         outputs = []
         for index in range(len(self.encoder.blocks)):
             if self.with_cp and torch.is_grad_enabled():
@@ -128,7 +131,7 @@ class SAMBackbone(nn.Module):
         attention, mlp = block.attn, block.mlp
         tokens = entered = hook("input", tokens, tokens)
 
-        normed = block.norm1(tokens).to(_product_dtype(tokens))
+        normed = block.norm1(tokens)
         qkv = hook("qkv", self._linear(attention.qkv, normed), normed)
         geometry = attention.num_heads, attention.rel_pos_h, attention.rel_pos_w
         if block.window_size:

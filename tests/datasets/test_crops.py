@@ -1,0 +1,67 @@
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sam_peft.plugin  # noqa: F401
+from sam_peft.datasets.few_shot import DrawSampler, FewShotDataset, choose_shots
+from sam_peft.datasets.scale import measure_scale
+from sam_peft.errors import UserError
+from sam_peft.formats.mask import Mask
+from sam_peft.formats.records import Instance, Legend, Record
+
+OBJECTS, REGIONS = Legend("objects", ("a", "b")), Legend("regions", ("a",), (255,))
+
+
+def record(*sides, shape=(1000, 1000), label=0):
+    squares = [Instance(Mask(np.ones((s, s), bool), 0, 0, shape), label) for s in sides]
+    return Record(Path(), f"{sides}", shape, squares)
+
+
+@pytest.mark.parametrize(
+    "steps, scale",
+    [
+        (["RandomCrop", "PasteObjects"], {}),
+        (["RandomCrop"], {"object_size": 12}),
+        (["RandomCrop"], {"side": 224}),
+        (["ResizeWhole"], {"side": 512}),
+    ],
+)
+def test_labels_stay_on_their_pixels(discs, steps, scale):
+    pipeline = [{"type": step} for step in [*steps, "PackTargets"]]
+    dataset = FewShotDataset(str(discs), pipeline, scale=scale)
+    shared = either = 0
+    for key in islice(DrawSampler(dataset, seed=0), 20):
+        packed = dataset[key]
+        sample = packed["data_samples"]
+        bright, labelled = (packed["inputs"][2] > 140) & sample.valid, sample.maps[0] > 0
+        shared, either = shared + (bright & labelled).sum(), either + (bright | labelled).sum()
+        for instance, (x, y) in zip(sample.record.instances, sample.points, strict=True):
+            assert np.asarray(instance.mask)[int(y), int(x)]
+        assert np.array_equal(dataset[key]["inputs"], packed["inputs"])
+    assert shared / either > 0.92
+
+
+def test_the_working_scale():
+    scale = measure_scale([record(50, 56, 300), record(56, 70)], OBJECTS, object_size=28)
+    assert (scale.factor, scale.size, scale.side) == (0.5, 56, 0)
+    assert measure_scale([record(4)], OBJECTS).factor == 2
+    assert measure_scale([record(400)], REGIONS).side == 224
+    assert measure_scale([record(400)], replace(REGIONS, background=None)).side == 0
+    assert measure_scale([record(160)], REGIONS).zoom((10, 10)).tolist() == [0.5, 0.5]
+
+
+def test_shots_are_seeded_nested_and_cover_the_classes():
+    records = [record(side) for side in range(1, 9)] + [record(), record(9, label=1)]
+
+    def names(shots, seed):
+        return {chosen.name for chosen in choose_shots(records, shots, seed)}
+
+    assert len({frozenset(names(3, seed)) for seed in range(5)}) > 1
+    for seed in range(5):
+        assert "(9,)" in names(2, seed)
+        assert names(2, seed) < names(4, seed) == names(4, seed)
+    with pytest.raises(UserError, match="10 labelled"):
+        names(11, 0)
