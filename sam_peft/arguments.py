@@ -46,6 +46,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shots", type=int, metavar="K", help="train on K images only")
     parser.add_argument("--seed", type=int, metavar="N", help="chooses the shots and the crops")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    parser.add_argument("--overwrite", action="store_true", help="replace a finished model")
     parser.add_argument("--folds", type=int, metavar="N", help="score by cross-validation")
     add_run(parser)
 

@@ -60,12 +60,16 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from sam_peft.datasets.few_shot import sample_folder
+    from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, sample_folder
+    from sam_peft.engine.adapter_file import FILE_NAME, read_adapter
     from sam_peft.engine.training import train
     from sam_peft.inference.batch import predict_images
 
     options = to_options(arguments)
     options.cfg_options.setdefault("quiet", True)
+    earlier = Path(arguments.work_dir, FILE_NAME)
+    # An earlier demo is resumed, or replaced if its settings differ; a model of real data is safe.
+    options.overwrite = not earlier.exists() or SYNTHETIC_NOTE in read_adapter(earlier).notes
     train("dsga_lora_chickpea_10shot", options, resume=True)
     out = Path(arguments.work_dir, "predictions")
     model = sam_peft.load(arguments.work_dir, arguments.weights)

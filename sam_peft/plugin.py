@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 
 from sam_peft.datasets import colour, crops, few_shot, packing
-from sam_peft.engine import adapter_file, hooks, optimizer
+from sam_peft.engine import adapter_file, checkpoints, hooks, optimizer
 from sam_peft.evaluation import counting, foreground, objects, regions, scoring
 from sam_peft.models.adapters import dsga, lora
 from sam_peft.models.heads import foreground as foreground_head

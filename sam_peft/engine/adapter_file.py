@@ -26,12 +26,17 @@ class AdapterFile:
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     notes: list[str]
+    run: dict[str, Any] | None = None
 
 
 def write_adapter(
-    path: Path, model: Segmentor, config: Mapping[str, Any], notes: Sequence[str] = ()
+    path: Path,
+    model: Segmentor,
+    config: Mapping[str, Any],
+    notes: Sequence[str] = (),
+    run: Mapping[str, Any] | None = None,
 ) -> None:
-    """Save `model`, which `config` builds."""
+    """Save `model`, which `config` builds. `run` identifies the training run."""
     metadata = {
         "format": "sam_peft",
         "format_version": str(FORMAT_VERSION),
@@ -40,6 +45,7 @@ def write_adapter(
         "classes": json.dumps(model.legend.classes),
         "base_weights": model.backbone.weights.identity,
         "notes": json.dumps(list(notes)),
+        "run": json.dumps(run),
     }
     tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
     with atomic_path(path) as partial:
@@ -74,6 +80,7 @@ def read_adapter(path: str | Path) -> AdapterFile:
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         adapter = AdapterFile(json.loads(metadata["model"]), tensors, json.loads(metadata["notes"]))
+        adapter.run = json.loads(metadata.get("run", "null"))
     except (SafetensorError, KeyError, ValueError) as error:
         raise UserError(f"{path}: damaged, cut short or not an adapter file ({error}).") from error
     MODELS.import_from_location()

@@ -1,17 +1,27 @@
 """Reading a config, and applying the options that the commands share."""
 
-from collections.abc import Iterator
+import difflib
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.runner import Runner
 
 import sam_peft.plugin
 from sam_peft.errors import UserError
 from sam_peft.registry import DATASETS, MODELS, SCOPE
 
 DEFAULT_CONFIG = "dsga_lora"
+# What building a part from wrong settings raises.
+CONFIG_ERRORS = (TypeError, KeyError, ValueError, AssertionError, AttributeError, IndexError)
+_TOP_LEVEL = {"quiet", "overwrite", "custom_imports", "runner_type", "compile", "sync_bn"}
+_TOP_LEVEL |= {"model_wrapper_cfg", "find_unused_parameters", "activation_checkpointing"}
+_TOP_LEVEL |= {"efficient_conv_bn_eval", *inspect.signature(Runner).parameters}
 
 
 def config_folder() -> Path:
@@ -43,6 +53,7 @@ class Options:
     labels: str | None = None
     weights: str | None = None
     launcher: str = "none"
+    overwrite: bool = False
     cfg_options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,15 +74,57 @@ def resolve_weights(weights: str) -> str:
     return str(Path(weights).resolve()) if Path(weights).is_file() else weights
 
 
+def wrong_config(config: Config, error: Exception) -> UserError:
+    cause = str(error).strip("'\"").partition("\n")[0].partition(" Please check whether")[0]
+    return UserError(
+        f"{config.filename}: a setting here or in --cfg-options is wrong: "
+        f"{cause[:300] or type(error).__name__}"
+    )
+
+
+@contextmanager
+def building(config: Config) -> Iterator[None]:
+    """Round the building of parts, where an error means a wrong setting."""
+    try:
+        yield
+    except CONFIG_ERRORS as error:
+        raise wrong_config(config, error) from error
+
+
+def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, Mapping):
+            yield from _settings(value, f"{prefix}{key}.")
+
+
+def _check_overrides(config: Config, overrides: Mapping[str, Any]) -> None:
+    """Refuse a key that MMEngine would take and never read, and a word in place of a number."""
+    known = dict(_settings(config.to_dict()))
+    for key, value in overrides.items():
+        if key.partition(".")[0] not in known.keys() | _TOP_LEVEL:
+            near = [name for name in known if name.endswith(f".{key}")]
+            near += difflib.get_close_matches(key, known.keys() | _TOP_LEVEL)
+            advice = f" Did you mean {near[0]}?" if near else ""
+            raise UserError(f"--cfg-options: there is no setting {key}.{advice}")
+        if type(known.get(key)) in (int, float) and isinstance(value, str):
+            raise UserError(f"--cfg-options: {key} takes a number, not '{value}'.")
+        if key in ("train_cfg.max_iters", "train_cfg.max_epochs") and not (value or 0) > 0:
+            raise UserError(f"--cfg-options: {key} must be 1 or more, not {value}.")
+
+
 def load_config(name: str | Path, options: Options) -> Config:
     path = find_config(name)
     try:
         config = Config.fromfile(path)
+        _check_overrides(config, options.cfg_options)
         config.merge_from_dict(options.cfg_options)
-    except (OSError, SyntaxError, KeyError, TypeError, NameError) as error:
+    except (OSError, SyntaxError, NameError, ImportError, *CONFIG_ERRORS) as error:
         raise UserError(f"{path}: {error}") from error
     config.work_dir = str(options.work_dir or config.get("work_dir", f"work_dirs/{path.stem}"))
-    config.launcher = options.launcher
+    under_torchrun = options.launcher == "none" and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    config.launcher = "pytorch" if under_torchrun else options.launcher
+    config.overwrite = options.overwrite or options.cfg_options.get("overwrite", False)
     if options.seed is not None:
         if not 0 <= options.seed < 1 << 31:
             raise UserError(f"--seed must be from 0 to {(1 << 31) - 1}, not {options.seed}.")

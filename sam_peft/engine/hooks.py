@@ -1,47 +1,83 @@
 """What a training run does beside its steps."""
 
-import math
+import logging
+import weakref
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from mmengine.dist import get_rank, master_only
+from mmengine.dist import all_reduce, get_rank, is_main_process, master_only
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from sam_peft.engine.adapter_file import FILE_NAME, write_adapter
 from sam_peft.errors import UserError
+from sam_peft.formats.images import read_image
+from sam_peft.inference.ranks import Ranks
 from sam_peft.progress import progress_bar
 from sam_peft.registry import HOOKS
+
+log = logging.getLogger(__name__)
+MOST_TRAINING_IMAGES_SCORED = 10
 
 
 def unwrapped(runner: Runner) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
+def tell(runner: Runner, message: str, level: int = logging.INFO) -> None:
+    """Log a line that the user sees in a quiet run too."""
+    runner.logger.log(level, message)
+    if runner.cfg.get("quiet") and is_main_process():
+        log.log(level, "%s", message)
+
+
+class ClosingHook(Hook):
+    """A hook that holds something open. `SafeRunner` closes it on errors too."""
+
+    @cached_property
+    def opened(self) -> ExitStack:
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)  # under another runner, at exit
+        return stack
+
+    def close(self) -> None:
+        self.opened.close()
+
+    def after_run(self, runner: Runner) -> None:
+        self.close()
+
+
 @HOOKS.register_module()
 class AdapterHook(Hook):
-    """Gives the model its working scale, stops a run that diverges, and writes the adapter file."""
+    """Gives the model its working scale, stops a run that diverges, and writes the adapter file.
+
+    A model that finds nothing in its training images fails the run if the config has
+    `must_learn=True`, and is only warned of otherwise.
+    """
 
     priority = "HIGH"
 
     def before_train(self, runner: Runner) -> None:
-        dataset = runner.train_dataloader.dataset
+        dataset, self._first_step = runner.train_dataloader.dataset, runner.iter
         unwrapped(runner).prepare(dataset)
         for note in [*dataset.data.notes, *dataset.notes]:
-            runner.logger.info(note)
+            tell(runner, note)
         scale = dataset.scale
-        runner.logger.info(
-            f"Training on {len(dataset.records)} images: {dataset.legend.task} of "
-            f"{', '.join(dataset.legend.classes)}, typically {scale.size:.0f} px across. Images are "
-            + (
-                f"resized to {scale.side:.0f} px."
-                if scale.side
-                else f"scaled by {scale.factor:.2f}."
-            )
+        sized = f"resized to {scale.side:.0f} px" if scale.side else f"scaled by {scale.factor:.2f}"
+        images = f"{len(dataset.records)} image{'s' * (len(dataset.records) != 1)}"
+        tell(
+            runner,
+            f"Training on {images}: {dataset.legend.task} of {', '.join(dataset.legend.classes)}, "
+            f"typically {scale.size:.0f} px across. Images are {sized}.",
         )
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        np.random.seed([runner.seed, runner.epoch, get_rank()])
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         # Dropout and the choice of prompts then depend on the step alone, as resuming needs.
@@ -50,29 +86,48 @@ class AdapterHook(Hook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if not math.isfinite(outputs["loss"].item()):
+        loss = outputs["loss"].detach().clone()
+        all_reduce(loss)
+        if not loss.isfinite():
             raise UserError(
                 f"Training diverged: the loss at step {runner.iter + 1} is not a finite number, "
                 "so no model was written. Lower the learning rates."
             )
 
-    @master_only
     def after_train(self, runner: Runner) -> None:
-        model, notes = unwrapped(runner), runner.train_dataloader.dataset.notes
+        Ranks().on_first(lambda: self._finish(runner))
+
+    def _finish(self, runner: Runner) -> None:
+        """Check the model, and only then let it replace an earlier one."""
+        model, dataset = unwrapped(runner).eval(), runner.train_dataloader.dataset
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise UserError("Training diverged in its last step. Lower the learning rates.")
-        write_adapter(Path(runner.work_dir) / FILE_NAME, model, runner.cfg.model.to_dict(), notes)
+        labelled = [one for one in dataset.records if one.instances][:MOST_TRAINING_IMAGES_SCORED]
+        if not any(model.segment(read_image(record.path)).count for record in labelled):
+            finding = "The model finds nothing in its own training images"
+            if runner.cfg.get("must_learn"):
+                raise UserError(
+                    f"{finding}, so it was not written. "
+                    "Check the labels with `sam-peft inspect DATA --out DIR`."
+                )
+            tell(runner, f"{finding}. It needs more steps.", logging.WARNING)
+        folder, run = Path(runner.work_dir), runner.message_hub.get_info("run_identity")
+        write_adapter(folder / FILE_NAME, model, runner.cfg.model.to_dict(), dataset.notes, run)
+        if runner.iter > self._first_step:
+            for score_of_earlier_model in "metrics.json", "report.html":
+                (folder / score_of_earlier_model).unlink(missing_ok=True)
 
 
 @HOOKS.register_module()
-class ProgressHook(Hook):
+class ProgressHook(ClosingHook):
     """Shows the step, the loss and the time left."""
 
     @master_only
-    def before_train(self, runner: Runner) -> None:
-        self._open = ExitStack()
+    def before_train_epoch(self, runner: Runner) -> None:
+        if hasattr(self, "_advance") or runner.iter >= runner.max_iters:
+            return
         bar = progress_bar("Training", runner.max_iters, runner.iter)
-        self._advance, self._loss = self._open.enter_context(bar), 0.0
+        self._advance, self._loss = self.opened.enter_context(bar), 0.0
 
     @master_only
     def after_train_iter(
@@ -85,4 +140,4 @@ class ProgressHook(Hook):
     @master_only
     def after_train_epoch(self, runner: Runner) -> None:
         if runner.iter >= runner.max_iters:
-            self._open.close()
+            self.close()

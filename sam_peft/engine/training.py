@@ -1,20 +1,28 @@
 """A whole training run: fit, check, score and report."""
 
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.dist import is_main_process
 
-from sam_peft.datasets.few_shot import FewShotDataset, choose_shots, split_name
-from sam_peft.engine.adapter_file import FILE_NAME
-from sam_peft.engine.configs import Options, find_config, is_ours, load_config
-from sam_peft.engine.hooks import unwrapped
+from sam_peft.datasets.few_shot import choose_shots, split_name
+from sam_peft.engine.adapter_file import FILE_NAME, build_model, read_adapter
+from sam_peft.engine.configs import (
+    DEFAULT_CONFIG,
+    Options,
+    building,
+    find_config,
+    is_ours,
+    load_config,
+)
+from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
+from sam_peft.engine.hooks import MOST_TRAINING_IMAGES_SCORED, unwrapped
 from sam_peft.engine.runner import build_runner
+from sam_peft.engine.work_folder import refuse_finished
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import score_results
 from sam_peft.formats.images import read_image
@@ -25,7 +33,6 @@ from sam_peft.progress import track
 from sam_peft.registry import DATASETS
 
 log = logging.getLogger(__name__)
-MOST_TRAINING_IMAGES_SCORED = 10
 
 
 def train(
@@ -33,26 +40,34 @@ def train(
 ) -> dict[str, float]:
     """Train the config `name`. Returns the metrics that it writes beside the adapter file."""
     config = load_config(name, options)
-    config.resume = resume
+    config.resume = resume or config.get("resume", False)
+    if not (config.resume or config.overwrite):
+        refuse_finished(Path(config.work_dir))
     if not is_ours(config.model):
+        if folds is not None:
+            raise UserError(f"{config.filename}: --folds needs a model of sam_peft.")
         build_runner(config).train()
         return {}
 
-    dataset = DATASETS.build(config.train_dataloader.dataset)
-    if folds is not None and not 2 <= folds <= len(dataset.records):
-        raise UserError(f"--folds {folds}: give from 2 to the {len(dataset.records)} images.")
+    with building(config):
+        dataset = DATASETS.build(config.train_dataloader.dataset)
+    parts = [] if folds is None else split_folds(dataset.records, folds, dataset.seed)
     config.model.legend = asdict(dataset.legend)
-    usual = Config.fromfile(find_config(name)).train_cfg
-    shortened = any(
-        config.train_cfg.get(k, 0) < usual.get(k, 0) for k in ("max_iters", "max_epochs")
-    )
-    model = _fit(config, dataset.records, shortened)
+    config.must_learn = not _shortened(config)
+    if not config.resume:
+        forget_folds(Path(config.work_dir))
+    model = _fit(config)
+    fold_configs = [fold_config(config, fold, part) for fold, part in enumerate(parts, 1)]
+    for fold, own in enumerate(fold_configs, 1):
+        if is_main_process():
+            log.info("Fold %d of %d", fold, folds)
+        build_runner(own).train()
 
     held_out, notes = split_name(dataset.data, "test"), list(dataset.notes)
     if folds:
         title = f"Cross-validated score, {folds} folds"
-        notes.append("Each image is scored by a model that was trained without it.")
-        pairs = iter(list(_cross_validate(config, dataset, folds, shortened)))
+        notes += fold_notes(parts, dataset.legend)
+        pairs = _fold_predictions(fold_configs, parts)
     elif held_out != "train":
         title = "Test score" if held_out == "test" else "Validation score"
         pairs = predictions(model, dataset.data.splits[held_out])
@@ -84,30 +99,28 @@ def predictions(model: Segmentor, records: Sequence[Record]) -> Iterator[tuple[R
         yield record, model.segment(read_image(record.path))
 
 
-def _fit(config: Config, records: Sequence[Record], shortened: bool) -> Segmentor:
+def _shortened(config: Config) -> bool:
+    """Whether the run is shorter than its config file's, or than the default recipe's."""
+    own, default = (
+        Config.fromfile(find_config(name)) for name in (config.filename, DEFAULT_CONFIG)
+    )
+    return any(
+        config.train_cfg[length] < (usual.train_cfg.get(length) or 0)
+        for length in ("max_iters", "max_epochs")
+        for usual in (own, default)
+        if config.train_cfg.get(length)
+    )
+
+
+def _fit(config: Config) -> Segmentor:
     runner = build_runner(config)
     runner.train()
-    model = unwrapped(runner).eval()
-    labelled = [record for record in records if record.instances][:MOST_TRAINING_IMAGES_SCORED]
-    if not any(model.segment(read_image(record.path)).count for record in labelled):
-        finding = "The model finds nothing in its own training images."
-        if not shortened:
-            Path(config.work_dir, FILE_NAME).unlink(missing_ok=True)
-            raise UserError(f"{finding} Check the labels with `sam-peft inspect DATA --out DIR`.")
-        log.warning("%s The run was shortened; it needs more steps.", finding)
-    return model
+    return unwrapped(runner).eval()
 
 
-def _cross_validate(
-    config: Config, dataset: FewShotDataset, folds: int, shortened: bool
+def _fold_predictions(
+    configs: Sequence[Config], held_out: Sequence[Sequence[Record]]
 ) -> Iterator[tuple[Record, Result]]:
-    order = np.random.default_rng(dataset.seed).permutation(len(dataset.records))
-    for fold in range(folds):
-        log.info("Fold %d of %d", fold + 1, folds)
-        held_out = [dataset.records[index] for index in sorted(order[fold::folds])]
-        names = {record.name for record in held_out}
-        own = copy.deepcopy(config)
-        own.work_dir = str(Path(config.work_dir, "folds", str(fold + 1)))
-        own.train_dataloader.dataset.held_out = sorted(names)
-        rest = [record for record in dataset.records if record.name not in names]
-        yield from predictions(_fit(own, rest, shortened), held_out)
+    for config, records in zip(configs, held_out, strict=True):
+        model = build_model(read_adapter(config.work_dir)).to(get_device())
+        yield from predictions(model, records)
