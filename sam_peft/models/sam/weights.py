@@ -83,6 +83,15 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         ) from error
 
 
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """A digest of values spread over every tensor."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        values = tensors[name].flatten()
+        digest.update(values[:: len(values) // 61 + 1].numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
 def _rename(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
@@ -106,12 +115,8 @@ class SAMWeights:
 
     @property
     def identity(self) -> str:
-        """A digest of values spread over every tensor: the same for both file formats."""
-        digest = hashlib.sha256()
-        for name in sorted(self.tensors):
-            values = self.tensors[name].flatten()
-            digest.update(values[:: len(values) // 61 + 1].numpy().tobytes())
-        return digest.hexdigest()[:32]
+        """The same for both file formats."""
+        return fingerprint(self.tensors)
 
     def fill(self, module: nn.Module, prefix: str, copy: bool = False) -> None:
         """Give `module` the tensors under `prefix`. All must fit, and none may be left over."""
