@@ -2,12 +2,15 @@
 
 # ruff: noqa: F401
 
-from sam_peft.datasets import colour, crops, few_shot, packing
+from sam_peft import patches
+from sam_peft.datasets import annotations, colour, crops, episodes, few_shot, packing
 from sam_peft.engine import adapter_file, checkpoints, hooks, optimizer
 from sam_peft.evaluation import counting, foreground, objects, regions, scoring
-from sam_peft.models.adapters import dsga, lora
+from sam_peft.models.adapters import bottleneck, dsga, lora, vpt
+from sam_peft.models.cdtap import auto_prompt, cnn
 from sam_peft.models.heads import foreground as foreground_head
 from sam_peft.models.heads import fusion, instance, prompts, suppression
-from sam_peft.models.losses import combined
-from sam_peft.models.sam import encoder
-from sam_peft.models.segmentors import adapted_sam, preprocessor
+from sam_peft.models.losses import combined, decode
+from sam_peft.models.sam import encoder, pyramid
+from sam_peft.models.segmentors import adapted_sam, preprocessor, tavp
+from sam_peft.visualization import visualizer

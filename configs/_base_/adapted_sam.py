@@ -1,6 +1,6 @@
 # One encoder with no adapter yet, and both heads.
 model = dict(
-    type="AdaptedSAM",
+    type="sam_peft.AdaptedSAM",
     legend=dict(task="objects", classes=["pod"]),
     backbone=dict(type="SAMBackbone", weights="vit_b", adapters=dict()),
     fusion=dict(type="MultiLevelFusion"),

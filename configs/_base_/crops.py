@@ -16,15 +16,17 @@ train_dataloader = dict(
         ],
     ),
 )
+# mmseg's and mmdet's inferencers put their own loader in the first step's place.
+test_pipeline = [dict(type="LoadImageFromFile"), dict(type="sam_peft.PackImage")]
 test_dataloader = dict(
     batch_size=1,
     num_workers=0,
     sampler=dict(type="DefaultSampler", shuffle=False, round_up=False),
     dataset=dict(
-        type="FewShotDataset",
+        type="sam_peft.FewShotDataset",
         data_root=None,
         split="test",
-        pipeline=[dict(type="LoadImage"), dict(type="PackImage")],
+        pipeline=test_pipeline,
     ),
 )
 test_evaluator = [

@@ -12,6 +12,7 @@ from mmengine.dataset import Compose
 from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import Dataset, Sampler
 
+from sam_peft.datasets.annotations import class_meta
 from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.errors import UserError
@@ -69,6 +70,8 @@ class FewShotDataset(Dataset):
         held_out: Names of images to leave out, for cross-validation.
         scale: Arguments of `measure_scale`.
         legend: A trained model's legend, to which the classes are matched by name or value.
+        background: Whether `metainfo` counts the background as class 0, as mmseg does.
+        lazy_init: Read nothing; mmdet's `DetInferencer` only asks for a palette.
     """
 
     def __init__(
@@ -84,7 +87,12 @@ class FewShotDataset(Dataset):
         held_out: Sequence[str] = (),
         scale: dict[str, Any] | None = None,
         legend: dict[str, Any] | None = None,
+        background: bool = True,
+        lazy_init: bool = False,
     ) -> None:
+        self.metainfo: dict[str, Any] = {}
+        if lazy_init:
+            return
         self.root = data_root or sample_folder()
         self.data = read_data(self.root, legend["task"] if legend else task, labels)
         if legend:
@@ -97,10 +105,7 @@ class FewShotDataset(Dataset):
         self.records = [r for r in choose_shots(records, shots, seed) if r.name not in held_out]
         self._scale = scale or {}
         self.pipeline = Compose([TRANSFORMS.build(step) for step in pipeline])
-
-    @property
-    def metainfo(self) -> dict[str, Any]:
-        return {"classes": self.legend.classes}
+        self.metainfo = class_meta(self.legend, background)
 
     @cached_property
     def scale(self) -> WorkingScale:

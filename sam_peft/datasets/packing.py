@@ -28,13 +28,23 @@ def class_map(record: Record, legend: Legend) -> np.ndarray:
     return paint(masks, values + [IGNORE] * len(record.ignore), record.shape, np.uint8)
 
 
-@TRANSFORMS.register_module()
+def coco_instances(record: Record, first: int = 0) -> list[dict[str, Any]]:
+    """The truth as mmdet's `CocoMetric` reads it. Classes count from `first`."""
+    return [
+        {"bbox": list(one.mask.box), "bbox_label": one.label + first, "mask": one.mask.to_rle()}
+        for one in record.instances
+    ]
+
+
+# mmdet's `DetInferencer` looks for the second name in a pipeline.
+@TRANSFORMS.register_module(["LoadImage", "LoadImageFromFile"])
 class LoadImage:
     """Sets `img` (BGR) from `img_path`, upright and in 8 bits, unless it is already an array."""
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(results.get("img"), np.ndarray):
             results["img"] = cv2.cvtColor(read_image(results["img_path"]), cv2.COLOR_RGB2BGR)
+        results["ori_shape"] = results["img_shape"] = results["img"].shape[:2]
         return results
 
 
@@ -47,8 +57,12 @@ class PackImage:
         known = {key: results[key] for key in ("img_id", "img_path") if key in results}
         sample = SegDataSample(metainfo={"ori_shape": shape, "img_shape": shape, **known})
         if "record" in results:
-            sample.record = results["record"]
-            classes = class_map(results["record"], results["dataset"].legend)
+            sample.record = record = results["record"]
+            legend = results["dataset"].legend
+            truth = coco_instances(record, legend.background is not None)
+            # A number could pass for another image's id in a metric's `ann_file`; a name cannot.
+            sample.set_metainfo({"img_id": record.name, "instances": truth})
+            classes = class_map(record, legend)
             sample.gt_sem_seg = PixelData(data=torch.from_numpy(classes)[None])
         return {"inputs": _as_input(results["img"]), "data_samples": sample}
 

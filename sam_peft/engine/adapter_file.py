@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 import sam_peft
+from sam_peft.datasets.annotations import class_meta
 from sam_peft.errors import UserError
 from sam_peft.formats.atomic import atomic_path
+from sam_peft.formats.records import legend_from
 from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.registry import MODELS, SCOPE, build_part
 
@@ -41,7 +43,7 @@ def write_adapter(
         "format": "sam_peft",
         "format_version": str(FORMAT_VERSION),
         "written_by": f"sam_peft {sam_peft.__version__}",
-        "model": json.dumps(config),
+        "model": json.dumps({**config, "legend": asdict(model.legend)}),
         "classes": json.dumps(model.legend.classes),
         "base_weights": model.backbone.weights.identity,
         "notes": json.dumps(list(notes)),
@@ -103,5 +105,8 @@ def build_model(adapter: AdapterFile, **backbone: Any) -> Segmentor:
 def _as_checkpoint(filename: str, map_location: Any = None) -> dict[str, Any]:
     """Lets every loader of MMEngine, mmseg and mmdet take an adapter file."""
     adapter = read_adapter(filename)
-    meta = {"dataset_meta": {"classes": tuple(adapter.config["legend"]["classes"])}}
+    legend = legend_from(adapter.config["legend"])
+    # mmseg reads the keys as they are; mmdet lowers their case, so that the later ones win.
+    for_mmdet = {key.upper(): value for key, value in class_meta(legend, False).items()}
+    meta = {"dataset_meta": class_meta(legend, True) | for_mmdet}
     return {"state_dict": adapter.tensors, "meta": meta}

@@ -12,8 +12,9 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-import sam_peft.plugin
+import sam_peft.plugin  # noqa: F401
 from sam_peft.errors import UserError
+from sam_peft.patches import config_folder
 from sam_peft.registry import DATASETS, MODELS, SCOPE
 
 DEFAULT_CONFIG = "dsga_lora"
@@ -22,13 +23,6 @@ CONFIG_ERRORS = (TypeError, KeyError, ValueError, AssertionError, AttributeError
 _TOP_LEVEL = {"quiet", "overwrite", "custom_imports", "runner_type", "compile", "sync_bn"}
 _TOP_LEVEL |= {"model_wrapper_cfg", "find_unused_parameters", "activation_checkpointing"}
 _TOP_LEVEL |= {"efficient_conv_bn_eval", *inspect.signature(Runner).parameters}
-
-
-def config_folder() -> Path:
-    """The shipped configs: inside an installed package, or beside it in a checkout."""
-    package = Path(sam_peft.__file__).parent
-    installed = package / ".mim" / "configs"
-    return installed if installed.is_dir() else package.parent / "configs"
 
 
 def find_config(name: str | Path) -> Path:

@@ -8,18 +8,19 @@ import cv2
 import numpy as np
 import torch
 from mmengine.model import BaseModel
-from mmengine.structures import PixelData
 from torch import Tensor
 
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
-from sam_peft.formats.mask import Mask, paint
+from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, legend_from
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
 from sam_peft.models.sam.decoder import STRIDE
+from sam_peft.models.sam.frozen import leave_out_frozen
 from sam_peft.models.segmentors.precision import autocast
 from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
+from sam_peft.models.segmentors.samples import fill_sample
 from sam_peft.registry import build_part
 
 
@@ -33,6 +34,7 @@ class Segmentor(BaseModel):
         legend: The fields of a `Legend`; training fills them in from the data.
         tiling: The fields of a `Tiling`.
         precision: `auto`, `float32` or `bfloat16`.
+        pretrained, train_cfg: Unused; mmseg's `init_model` passes them to every model.
     """
 
     data_preprocessor: SAMPreprocessor
@@ -46,15 +48,15 @@ class Segmentor(BaseModel):
         tiling: dict[str, int] | None = None,
         precision: str = "auto",
         data_preprocessor: dict[str, Any] | None = None,
+        pretrained: None = None,
+        train_cfg: None = None,
     ) -> None:
         super().__init__(build_part(data_preprocessor or {"type": "SAMPreprocessor"}))
         self.backbone = build_part(backbone)
         self.legend = legend_from(legend)
         self.tiling, self.precision = Tiling(**tiling or {}), precision
-        identity = list(bytes.fromhex(self.backbone.weights.identity))
-        self.register_buffer("base_identity", torch.tensor(identity, dtype=torch.uint8))
         self.register_buffer("working_scale", torch.tensor(astuple(WorkingScale())))
-        self.register_state_dict_post_hook(_drop_frozen)
+        leave_out_frozen(self, self.backbone.weights)
 
     @property
     def scale(self) -> WorkingScale:
@@ -71,6 +73,7 @@ class Segmentor(BaseModel):
                 f"The data has {theirs.task} of {', '.join(theirs.classes)}, but model.legend in "
                 f"the config says {self.legend.task} of {', '.join(self.legend.classes)}."
             )
+        self.legend = theirs
         self.working_scale.copy_(torch.tensor(astuple(dataset.scale)))
 
     def autocast(self) -> torch.autocast:
@@ -101,14 +104,8 @@ class Segmentor(BaseModel):
         if mode != "predict":
             raise ValueError(f"The modes are loss and predict, not {mode}.")
         for image, sample in zip(inputs, data_samples, strict=True):
-            self._fill(sample, self.segment(image.movedim(0, 2).contiguous().cpu().numpy()))
+            fill_sample(sample, self.segment(image.movedim(0, 2).contiguous().cpu().numpy()))
         return data_samples
-
-    def _fill(self, sample: Any, result: Result) -> None:
-        sample.result = result
-        first = self.legend.background is not None
-        classes = paint(result.masks[::-1], (result.labels[::-1] + first).tolist(), result.shape)
-        sample.pred_sem_seg = PixelData(data=torch.from_numpy(classes)[None])
 
     def resized(self, image: np.ndarray, scale: float | None) -> np.ndarray:
         """`image` at the working scale times `scale`, ready for `tiling.blend`."""
@@ -132,46 +129,6 @@ class Segmentor(BaseModel):
         foreground = chances.max(2)
         doubt = float((1 - np.abs(2 * foreground - 1)).mean())
         return Result(self.legend, shape, instances, as_bytes(foreground), doubt=doubt)
-
-    def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
-        """Refuse a state that is not this model's, which MMEngine would only warn of."""
-        own = self.state_dict(prefix=prefix)
-        wrong = [k for k, v in own.items() if k not in state or state[k].shape != v.shape]
-        known = own.keys() | {name for name, _ in self.named_parameters(prefix.rstrip("."))}
-        wrong += [name for name in state if name.startswith(prefix) and name not in known]
-        if wrong:
-            raise UserError(
-                f"The checkpoint is of another model than the config: {len(wrong)} tensors are "
-                f"missing, extra or of another shape, such as {wrong[0]}."
-            )
-        if not torch.equal(state[f"{prefix}base_identity"].cpu(), self.base_identity.cpu()):
-            raise UserError(
-                f"{self.backbone.weights.source}: not the base weights that this adapter was "
-                "trained on. Give those with --weights."
-            )
-        for name, tensor in _frozen_tensors(self, prefix).items():
-            state.setdefault(name, tensor)
-        super()._load_from_state_dict(state, prefix, *arguments)
-
-
-def _frozen_tensors(model: torch.nn.Module, prefix: str) -> dict[str, Tensor]:
-    """Frozen parameters, and the buffers of modules that hold nothing but frozen ones."""
-    frozen: dict[str, Tensor] = {}
-    for path, module in model.named_modules(prefix=prefix.rstrip(".")):
-        parameters = dict(module.named_parameters(path))
-        if (
-            parameters
-            and not any(p.requires_grad for p in parameters.values())
-            and module is not model
-        ):
-            frozen |= module.state_dict(prefix=f"{path}.")
-        frozen |= {n: p for n, p in module.named_parameters(path, False) if not p.requires_grad}
-    return frozen
-
-
-def _drop_frozen(model: torch.nn.Module, state: dict, prefix: str, metadata: dict) -> None:
-    for name in _frozen_tensors(model, prefix):
-        del state[name]
 
 
 def probability(logits: np.ndarray) -> np.ndarray:
