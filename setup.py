@@ -31,6 +31,7 @@ setup(
     packages=find_packages(include=["sam_peft*"]),
     package_data={"sam_peft.visualization": ["templates/*"]},
     python_requires=">=3.10",
+    classifiers=[f"Programming Language :: Python :: 3.{minor}" for minor in range(10, 14)],
     install_requires=[
         "torch>=2.7",
         "torchvision>=0.22",
@@ -59,7 +60,7 @@ setup(
     extras_require={
         "analysis": ["scikit-learn"],
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
-        "test": ["pytest", "ruff", "mypy", "tensorboard"],
+        "test": ["build", "pytest", "ruff", "mypy", "tensorboard"],
     },
     entry_points={"console_scripts": ["sam-peft=sam_peft.cli:main"]},
     cmdclass={"build_py": BuildWithConfigs},

@@ -75,6 +75,17 @@ def run_command(command: Callable[[], object]) -> int:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except ImportError as error:
+        if error.name != "cv2":
+            raise
+        pip = f"{sys.executable} -m pip"
+        print(
+            f"error: OpenCV cannot load ({error}). Install the build that needs no screen:\n"
+            f"{pip} uninstall -y opencv-python && "
+            f"{pip} install --force-reinstall --no-deps opencv-python-headless",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return 130
