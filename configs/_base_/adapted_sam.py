@@ -13,5 +13,6 @@ model = dict(
     ),
     tiling=dict(size=224, overlap=16),
     score_threshold=0.5,
-    second_look=1.5,
+    threshold_range=(0.35, 0.65),
+    second_look=(0.6, 1.35),
 )

@@ -108,6 +108,12 @@ def random_turn(rng: np.random.Generator, degrees: float, stretch: float) -> np.
     return rotation @ np.diag([aspect * rng.choice([-1, 1]), 1 / aspect, 1])
 
 
+def _to_typical(record: Record, scale: WorkingScale) -> float:
+    """The enlargement that gives this image's objects the size that is typical of all images."""
+    own = typical_size([instance.mask.area for instance in record.instances])
+    return float(np.clip(scale.size / own, 0.15, 2))
+
+
 def _point_in(mask: Mask, rng: np.random.Generator) -> np.ndarray:
     counts = np.count_nonzero(mask.crop, axis=1)
     row = rng.choice(len(counts), p=counts / counts.sum())
@@ -160,8 +166,7 @@ class RandomCrop:
         zoom = scale.factor * log_uniform(rng, *self.zoom)
         if objects and record.instances:
             # A photo from nearer or farther is mostly shown so that its objects are typical.
-            own = typical_size([instance.mask.area for instance in record.instances])
-            zoom *= np.clip(scale.size / own, 0.15, 2) ** rng.uniform(0.3, 1)
+            zoom *= _to_typical(record, scale) ** rng.uniform(0.5, 1)
         extent, reach = np.array(record.shape[::-1]), self.size / zoom
         if record.instances and rng.random() < self.near_object:
             anchor = record.instances[rng.integers(len(record.instances))].mask
@@ -177,15 +182,22 @@ class RandomCrop:
 @TRANSFORMS.register_module()
 @dataclass
 class PasteObjects:
-    """Pastes up to `most` objects of any training image into a crop. Regions pass unchanged.
+    """Pastes objects of any training image into a crop. Regions pass unchanged.
 
     A crop of a sparse scene holds few objects; this shows more of them for the same work.
-    `crowd` is the number of objects that a crop is filled up to at most.
+
+    Args:
+        most, crowd: The most objects to paste, and the most that a crop is filled up to.
+        beside: The share that is put against another object, to teach where two meet.
+        decoys: The chance, for each object, of also pasting background in an object's shape, so
+            that the seam of a paste tells nothing.
     """
 
     most: int = 4
     crowd: int = 10
     probability: float = 0.7
+    beside: float = 0.35
+    decoys: float = 0.6
     zoom: tuple[float, float] = (0.7, 1.4)
 
     def __post_init__(self) -> None:
@@ -195,10 +207,11 @@ class PasteObjects:
         crop, dataset, rng = results["record"], results["dataset"], results["rng"]
         if dataset.legend.task != "objects" or rng.random() >= self.probability:
             return results
-        for _ in range(min(rng.integers(1, self.most + 1), self.crowd - len(crop.instances))):
+        count = max(0, min(rng.integers(1, self.most + 1), self.crowd - len(crop.instances)))
+        for decoy in [True] * rng.binomial(count, self.decoys) + [False] * count:
             source = dataset.records[rng.choice(len(dataset), p=dataset.shares)]
             if source.instances:
-                self._paste(results["img"], crop, source, dataset.scale, rng)
+                self._paste(results["img"], crop, source, dataset.scale, decoy, rng)
         return results
 
     def _paste(
@@ -207,24 +220,33 @@ class PasteObjects:
         crop: Record,
         source: Record,
         scale: WorkingScale,
+        decoy: bool,
         rng: np.random.Generator,
     ) -> None:
         instance = source.instances[rng.integers(len(source.instances))]
         left, top, right, bottom = instance.mask.box
         if not left or not top or bottom == source.shape[0] or right == source.shape[1]:
             return  # the image's border has cut it
-        own = typical_size([other.mask.area for other in source.instances])
-        zoom = scale.factor * np.clip(scale.size / own, 0.15, 2) * log_uniform(rng, *self.zoom)
-        matrix = (
-            _shift(*rng.random(2) * crop.shape[::-1])
-            @ random_turn(rng, 180, 1.15)
-            @ np.diag([zoom, zoom, 1])
-            @ _shift(-(left + right) / 2, -(top + bottom) / 2)
-        )
+        zoom = scale.factor * _to_typical(source, scale) * log_uniform(rng, *self.zoom)
+        place = rng.random(2) * crop.shape[::-1]
+        if crop.instances and not decoy and rng.random() < self.beside:
+            other = crop.instances[rng.integers(len(crop.instances))].mask
+            gap = 0.5 * (other.area**0.5 + zoom * instance.mask.area**0.5)
+            angle = rng.uniform(0, 2 * np.pi)
+            place = np.reshape(other.box, (2, 2)).mean(0) + gap * np.array(
+                [np.cos(angle), np.sin(angle)]
+            )
+        placed = _shift(*place) @ random_turn(rng, 180, 1.15) @ np.diag([zoom, zoom, 1])
+        matrix = placed @ _shift(-(left + right) / 2, -(top + bottom) / 2)
         mask = warp_mask(instance.mask, matrix, crop.shape)
         hides = [mask.overlap(other.mask) / other.mask.area for other in crop.instances]
-        if not mask.area or max(hides, default=0) > 0.2 or any(map(mask.overlap, crop.ignore)):
+        if not mask.area or max(hides, default=0) > 0.25 or any(map(mask.overlap, crop.ignore)):
             return
+        if decoy:
+            matrix = placed @ _shift(*-rng.random(2) * source.shape[::-1])
+            there = warp_record(source, matrix, crop.shape)
+            if any(map(mask.overlap, [one.mask for one in there.instances] + there.ignore)):
+                return
         pixels = np.asarray(mask)
         alpha = cv2.GaussianBlur(pixels.astype(np.float32), (5, 5), 1.0)
         pasted = self.pyramids.warp(source, matrix, crop.shape)
@@ -233,7 +255,8 @@ class PasteObjects:
             replace(other, mask=Mask.from_array(np.asarray(other.mask) & ~pixels)) if hid else other
             for other, hid in zip(crop.instances, hides, strict=True)
         ]
-        crop.instances.append(Instance(mask, instance.label))
+        if not decoy:
+            crop.instances.append(Instance(mask, instance.label))
 
 
 @TRANSFORMS.register_module()

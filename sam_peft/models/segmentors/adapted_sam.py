@@ -1,6 +1,6 @@
 """The two-stage model of the DSGA paper: foreground first, then a mask for each prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sam_peft.datasets.scale import typical_size
 from sam_peft.formats.mask import Mask
-from sam_peft.formats.records import Instance
+from sam_peft.formats.records import Instance, Record
 from sam_peft.inference.result import Result
 from sam_peft.models.heads.instance import Features, to_mask
 from sam_peft.models.heads.suppression import group_pieces, union
@@ -29,8 +29,9 @@ class AdaptedSAM(Segmentor):
         fusion: The config of the fused features that both heads add to their mask features.
         separate_backbones: Give the instance head a second encoder with its own adapters.
         score_threshold: The least score of an object.
-        second_look: If an image's objects are more than this factor larger or smaller than the
-            typical one, it is segmented again at the scale that makes them typical.
+        threshold_range: If given, training ends by choosing that threshold from this range.
+        second_look: If the size of an image's objects over the typical one's is outside this range,
+            the image is segmented again at the scale that makes them typical.
     """
 
     score_threshold: Tensor
@@ -43,7 +44,8 @@ class AdaptedSAM(Segmentor):
         fusion: dict[str, Any] | None = None,
         separate_backbones: bool = False,
         score_threshold: float = 0.5,
-        second_look: float | None = None,
+        threshold_range: tuple[float, float] | None = None,
+        second_look: tuple[float, float] | None = None,
         **base: Any,
     ) -> None:
         super().__init__(backbone, **base)
@@ -58,7 +60,7 @@ class AdaptedSAM(Segmentor):
         )
         widths = {"dim": self.backbone.dim, "embedding_dim": self.backbone.embedding_dim}
         self.fusion = build_part(fusion, **widths) if fusion else None
-        self.second_look = second_look
+        self.threshold_range, self.second_look = threshold_range, second_look
         self.register_buffer("score_threshold", torch.tensor(score_threshold))
 
     def encode(self, pixels: Tensor) -> list[Tensor]:
@@ -99,16 +101,42 @@ class AdaptedSAM(Segmentor):
             (logits,) = self.tiling.blend(resized, self.encode_tiles)
             return self.regions(unpadded(logits, resized), image.shape[:2])
 
-        result = self._look(image, scale or 1)
+        result = self._candidates(image, scale or 1)
+        threshold = self.score_threshold.item()
+        close = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in result.instances)
+        found = [one for one in result.instances if one.score >= threshold]
+        return replace(result, instances=found, doubt=close / (result.count + 1))
+
+    @torch.no_grad()
+    def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> None:
+        """Move the score threshold, within `threshold_range`, to where the count is unbiased."""
+        if self.instance_head is None or self.threshold_range is None:
+            return
+        scores, true = [], 0
+        for image, record in examples:
+            with self.autocast():
+                found = self._candidates(image, 1).instances
+            ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]
+            scores += [one.score for one, share in zip(found, ignored, strict=True) if share < 0.5]
+            true += len(record.instances)
+        choices = np.linspace(*self.threshold_range, 41)
+        bias = np.abs((np.array(scores)[:, None] >= choices).sum(0) - true)
+        # Few objects are weak evidence: of thresholds that are about as good, the middle one wins.
+        self.score_threshold.fill_(choices[(bias + 30 * np.abs(choices - choices.mean())).argmin()])
+
+    def _candidates(self, image: np.ndarray, scale: float) -> Result:
+        """Objects down to a low score, from the scale that suits the image."""
+        result = self._look(image, scale)
         trained, size = self.scale, _size_of(result)
         if size is None or trained.side:
             return result
-        if self.second_look and abs(np.log(size * (scale or 1) / trained.size)) > np.log(
+        if (
             self.second_look
+            and not self.second_look[0] < size * scale / trained.size < self.second_look[1]
         ):
-            result = self._look(image, float(np.clip(trained.size / size, 0.125, 2 * (scale or 1))))
+            result = self._look(image, float(np.clip(trained.size / size, scale / 8, scale * 2)))
             size = _size_of(result) or size
-        if not trained.smallest / 1.5 < size * (scale or 1) < trained.largest * 1.5:
+        if not trained.smallest / 1.5 < size * scale < trained.largest * 1.5:
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result
 
@@ -120,12 +148,12 @@ class AdaptedSAM(Segmentor):
         logits, *features = self.tiling.blend(resized, self.encode_tiles)
         chances = probability(unpadded(logits, resized))
         points, heights = self._prompts(chances, self.scale.size * np.mean(self.scale.zoom(shape)))
-        threshold = self.score_threshold.item()
+        least = min(0.25, self.score_threshold.item())
 
         whole, pieces, windows = [], [], []
         for decoded in self.instance_head.predict(Features(*features), points):
             score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
-            if score < threshold / 2 or not (mask := to_mask(decoded, zoom, shape)).area:
+            if score < least or not (mask := to_mask(decoded, zoom, shape)).area:
                 continue
             if decoded.cut:
                 pieces.append(Instance(mask, 0, score))
@@ -138,18 +166,15 @@ class AdaptedSAM(Segmentor):
 
         whole.sort(key=lambda instance: -instance.score)
         kept = [whole[i] for i in self.instance_head.suppression([one.mask for one in whole])]
-        doubt = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in kept) / (len(kept) + 1)
         classes = chances[..., : len(self.legend.classes)]
-        instances = [
-            replace(one, label=_vote(one.mask, classes, zoom))
-            for one in kept
-            if one.score >= threshold
-        ]
-        return Result(self.legend, shape, instances, as_bytes(classes.max(2)), doubt=doubt)
+        instances = [replace(one, label=_vote(one.mask, classes, zoom)) for one in kept]
+        return Result(self.legend, shape, instances, as_bytes(classes.max(2)))
 
 
 def _size_of(result: Result) -> float | None:
-    return typical_size([mask.area for mask in result.masks]) if result.count else None
+    """The typical root area of the objects that are likely to be real."""
+    areas = [one.mask.area for one in result.instances if one.score > 0.5]
+    return typical_size(areas) if areas else None
 
 
 def _vote(mask: Mask, chances: np.ndarray, zoom: tuple[float, float]) -> int:

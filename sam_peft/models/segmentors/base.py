@@ -1,6 +1,6 @@
 """What every model shares: its legend, working scale, precision and adapter-only state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.mask import Mask
-from sam_peft.formats.records import Instance, legend_from
+from sam_peft.formats.records import Instance, Record, legend_from
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
 from sam_peft.models.sam.decoder import STRIDE
@@ -75,6 +75,9 @@ class Segmentor(BaseModel):
             )
         self.legend = theirs
         self.working_scale.copy_(torch.tensor(astuple(dataset.scale)))
+
+    def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> None:
+        """Set thresholds from training images (RGB) and their labels, after the last step."""
 
     def autocast(self) -> torch.autocast:
         return autocast(self.working_scale.device, self.precision)
