@@ -59,6 +59,20 @@ def _inspect(arguments: argparse.Namespace) -> None:
     inspect(arguments.data, arguments.out, arguments.task, arguments.labels)
 
 
+def _compare(arguments: argparse.Namespace) -> None:
+    from sam_peft.engine.comparison import METHODS, compare
+
+    methods, shots = arguments.methods or list(METHODS), arguments.shot_counts
+    compare(to_options(arguments), methods, shots, arguments.seeds, arguments.paper)
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    from sam_peft.explanation import explain
+
+    given = arguments.images, arguments.labels, arguments.weights
+    explain(arguments.models, arguments.data, arguments.out, *given)
+
+
 def _demo(arguments: argparse.Namespace) -> None:
     from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, sample_folder
     from sam_peft.engine.adapter_file import FILE_NAME, read_adapter
@@ -116,6 +130,29 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--out", metavar="DIR", help="also write the labels and overlays")
     add_labels(inspect)
     inspect.set_defaults(run=_inspect)
+
+    compare = commands.add_parser("compare", help="tables of methods by shots and seeds")
+    compare.add_argument("data", metavar="DATA", help="a folder with train/ and test/ or val/")
+    compare.add_argument("--work-dir", required=True, metavar="DIR", help="continued if it exists")
+    compare.add_argument(
+        "--methods", nargs="+", metavar="NAME_OR_FILE", help="by default the DSGA paper's 13"
+    )
+    compare.add_argument(
+        "--shots", dest="shot_counts", nargs="+", type=int, default=[2, 4, 8, 10], metavar="K"
+    )
+    compare.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="N")
+    compare.add_argument("--paper", action="store_true", help="use the published recipe")
+    add_run(compare)
+    compare.set_defaults(run=_compare)
+
+    explain = commands.add_parser("explain", help="Grad-CAM and t-SNE of models, side by side")
+    explain.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
+    explain.add_argument("--data", required=True, metavar="DATA", help=DATA_HELP)
+    explain.add_argument("--out", required=True, metavar="DIR")
+    explain.add_argument("--images", type=int, default=4, metavar="N", help="default: 4")
+    add_labels(explain, task=False)
+    add_weights(explain)
+    explain.set_defaults(run=_explain)
 
     demo = commands.add_parser("demo", help="train and predict on a drawn sample of pods")
     demo.add_argument("--work-dir", default="work_dirs/demo", metavar="DIR")

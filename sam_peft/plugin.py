@@ -4,7 +4,7 @@
 
 from sam_peft import patches
 from sam_peft.datasets import annotations, colour, crops, episodes, few_shot, packing
-from sam_peft.engine import adapter_file, checkpoints, hooks, optimizer
+from sam_peft.engine import adapter_file, checkpoints, hooks, loops, optimizer
 from sam_peft.evaluation import counting, foreground, objects, regions, scoring
 from sam_peft.models.adapters import bottleneck, dsga, lora, vpt
 from sam_peft.models.cdtap import auto_prompt, cnn

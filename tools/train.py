@@ -10,7 +10,8 @@ def main() -> None:
     parser.add_argument("config", metavar="CONFIG")
     parser.add_argument("--data", metavar="DIR", help="a labelled folder or an annotation file")
     parser.add_argument("--work-dir", metavar="DIR", help="by default work_dirs/CONFIG")
-    parser.add_argument("--amp", action="store_true", help="mixed precision")
+    parser.add_argument("--amp", action="store_true", help="mixed precision, where it is faster")
+    parser.add_argument("--auto-scale-lr", action="store_true", help="by the config's batch size")
     add_training(parser)
     arguments = parser.parse_args()
 

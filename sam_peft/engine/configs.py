@@ -13,6 +13,7 @@ from mmengine.config import Config
 from mmengine.runner import Runner
 
 import sam_peft.plugin  # noqa: F401
+from sam_peft.engine.flags import count_classes, use_amp
 from sam_peft.errors import UserError
 from sam_peft.patches import config_folder
 from sam_peft.registry import DATASETS, MODELS, SCOPE
@@ -20,7 +21,7 @@ from sam_peft.registry import DATASETS, MODELS, SCOPE
 DEFAULT_CONFIG = "dsga_lora"
 # What building a part from wrong settings raises.
 CONFIG_ERRORS = (TypeError, KeyError, ValueError, AssertionError, AttributeError, IndexError)
-_TOP_LEVEL = {"quiet", "overwrite", "custom_imports", "runner_type", "compile", "sync_bn"}
+_TOP_LEVEL = {"quiet", "must_learn", "overwrite", "custom_imports", "runner_type", "compile", "sync_bn"}
 _TOP_LEVEL |= {"model_wrapper_cfg", "find_unused_parameters", "activation_checkpointing"}
 _TOP_LEVEL |= {"efficient_conv_bn_eval", *inspect.signature(Runner).parameters}
 
@@ -48,6 +49,8 @@ class Options:
     weights: str | None = None
     launcher: str = "none"
     overwrite: bool = False
+    amp: bool = False
+    auto_scale_lr: bool = False
     cfg_options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -137,4 +140,10 @@ def load_config(name: str | Path, options: Options) -> Config:
         datasets["train"].setdefault("seed", config.get("randomness", {}).get("seed") or 0)
         if options.shots is not None:
             datasets["train"]["shots"] = options.shots
+        if options.data and not is_ours(config.model):
+            count_classes(config.model, datasets["train"])
+    if options.amp:
+        use_amp(config, is_ours(config.model))
+    if options.auto_scale_lr:
+        config.merge_from_dict({"auto_scale_lr.enable": True})
     return config

@@ -34,7 +34,8 @@ def identify(runner: Runner) -> RunIdentity:
     config = runner.cfg.to_dict()
     parts = {
         "seed": config.get("randomness", {}).get("seed"),
-        "training images or labels": _contents(runner.train_dataloader.dataset),
+        "shots": config.get("train_dataloader", {}).get("dataset", {}).get("shots"),
+        "training images or labels": contents(runner.train_dataloader.dataset),
         "model config": _essentials(config.get("model")),
         "data pipeline": _essentials(config.get("train_dataloader")),
         "optimiser": [config.get("optim_wrapper"), config.get("param_scheduler")],
@@ -55,7 +56,7 @@ def _essentials(config: Any) -> Any:
     return [_essentials(one) for one in config] if isinstance(config, list | tuple) else config
 
 
-def _contents(dataset: Any) -> str:
+def contents(dataset: Any) -> str:
     """A digest of the images and labels; of another library's data set, only its length."""
     digest = hashlib.sha256(str(len(dataset)).encode())
     for record in getattr(dataset, "records", ()):

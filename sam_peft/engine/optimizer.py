@@ -34,6 +34,7 @@ class RateGroups:
             if parameter.requires_grad:
                 rates = [self.rates[name] for name in path.split(".") if name in self.rates]
                 groups.setdefault([optimizer["lr"], *rates][-1], []).append(parameter)
+        groups = groups or {optimizer["lr"]: []}  # the original SAM has nothing to train
         optimizer["params"] = [{"params": group, "lr": rate} for rate, group in groups.items()]
         built = OPTIMIZERS.build(optimizer)
         return OPTIM_WRAPPERS.build({"type": "OptimWrapper", **self.config, "optimizer": built})

@@ -1,14 +1,25 @@
 """Scoring a trained model on labelled images."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
 
 from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, FewShotDataset
 from sam_peft.engine.adapter_file import read_adapter
 from sam_peft.engine.configs import Options, is_ours, load_config, own_datasets, resolve_weights
+from sam_peft.engine.flags import (
+    Outputs,
+    draw_predictions,
+    listed_metrics,
+    save_predictions,
+    use_tta,
+)
 from sam_peft.engine.runner import build_runner
 from sam_peft.engine.training import headline, predictions
+from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED, score_results
 from sam_peft.inference.predictor import Predictor
 
@@ -19,34 +30,48 @@ def run_test(
     name: str | Path,
     checkpoint: str | Path,
     options: Options,
-    out_file: str | None = None,
-    show_dir: str | None = None,
+    outputs: Outputs | None = None,
+    tta: bool = False,
 ) -> dict[str, float]:
     """Run the test loop of the config `name`. An adapter file brings its own model config."""
-    config = load_config(name, options)
-    config.load_from = str(checkpoint)
-    if is_ours(config.model):
-        if Path(checkpoint).suffix == ".safetensors":
-            config.model = read_adapter(checkpoint).config
-            config.merge_from_dict(options.cfg_options)
-            if options.weights:
-                config.model.backbone.weights = resolve_weights(options.weights)
-        dataset = dict(own_datasets(config)).get("test")
-        if dataset is not None:
-            dataset["legend"] = config.model.legend
-            report = {
-                "type": "sam_peft.ReportMetric",
-                "title": "Score",
-                "notes": [] if dataset.get("data_root") else [SYNTHETIC_NOTE],
-                "out_dir": str(Path(config.work_dir, "test")),
-                "out_file": out_file,
-                "show_dir": show_dir,
-            }
-            metrics = config.test_evaluator
-            metrics = metrics if isinstance(metrics, list) else [metrics]
-            reported = {metric.__name__ for metric in REPORTED}
-            config.test_evaluator = [report, *(m for m in metrics if m["type"] not in reported)]
+    config, outputs = load_config(name, options), outputs or Outputs()
+    config.load_from, config.resume = str(checkpoint), False
+    if config.get("test_dataloader") is None:
+        raise UserError(f"{config.filename}: it has no test_dataloader.")
+    ours = is_ours(config.model)
+    if ours and Path(checkpoint).suffix == ".safetensors":
+        config.model = read_adapter(checkpoint).config
+        own = {key: value for key, value in options.cfg_options.items() if key.startswith("model.")}
+        config.merge_from_dict(own)
+        if options.weights:
+            config.model.backbone.weights = resolve_weights(options.weights)
+    dataset = dict(own_datasets(config)).get("test")
+    if ours and dataset is not None:
+        _report(config, dataset, outputs)
+        outputs = replace(outputs, out=None, show_dir=None)
+    if outputs.out:
+        save_predictions(config, outputs.out)
+    if outputs.show or outputs.show_dir:
+        draw_predictions(config, outputs)
+    if tta:
+        use_tta(config)
     return build_runner(config).test()
+
+
+def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
+    """Put the one metric that also writes the report in the place of those that it holds."""
+    dataset["legend"] = config.model.legend
+    report = {
+        "type": "sam_peft.ReportMetric",
+        "title": "Score",
+        "notes": [] if dataset.get("data_root") else [SYNTHETIC_NOTE],
+        "out_dir": str(Path(config.work_dir, "test")),
+        "out_file": outputs.out,
+        "show_dir": outputs.show_dir,
+    }
+    reported = {metric.__name__ for metric in REPORTED}
+    others = [metric for metric in listed_metrics(config) if metric["type"] not in reported]
+    config.test_evaluator = [report, *others]
 
 
 def evaluate(

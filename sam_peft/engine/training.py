@@ -9,7 +9,7 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_main_process
 
-from sam_peft.datasets.few_shot import choose_shots, split_name
+from sam_peft.datasets.few_shot import split_name
 from sam_peft.engine.adapter_file import FILE_NAME, build_model, read_adapter
 from sam_peft.engine.configs import (
     DEFAULT_CONFIG,
@@ -20,7 +20,7 @@ from sam_peft.engine.configs import (
     load_config,
 )
 from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
-from sam_peft.engine.hooks import MOST_TRAINING_IMAGES_SCORED, unwrapped
+from sam_peft.engine.hooks import unwrapped
 from sam_peft.engine.runner import build_runner
 from sam_peft.engine.work_folder import refuse_finished
 from sam_peft.errors import UserError
@@ -29,6 +29,7 @@ from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Record
 from sam_peft.inference.result import Result
 from sam_peft.models.segmentors.base import Segmentor
+from sam_peft.patches import config_folder
 from sam_peft.progress import track
 from sam_peft.registry import DATASETS
 
@@ -53,7 +54,7 @@ def train(
         dataset = DATASETS.build(config.train_dataloader.dataset)
     parts = [] if folds is None else split_folds(dataset.records, folds, dataset.seed)
     config.model.legend = asdict(dataset.legend)
-    config.must_learn = not _shortened(config)
+    config.setdefault("must_learn", not _shortened(config))
     if not config.resume:
         forget_folds(Path(config.work_dir))
     model = _fit(config)
@@ -73,12 +74,12 @@ def train(
         pairs = predictions(model, dataset.data.splits[held_out])
     else:
         title = "Training score"
-        count = min(len(dataset.records), MOST_TRAINING_IMAGES_SCORED)
+        examples = dataset.examples()
         notes.append(
-            f"These are {count} images that the model was trained on, so new images will score "
+            f"These are {len(examples)} images that the model was trained on, so new images will score "
             "lower. For an honest score, train with --folds or evaluate on other labelled images."
         )
-        pairs = predictions(model, choose_shots(dataset.records, count, dataset.seed))
+        pairs = predictions(model, examples)
     if not is_main_process():
         return {}
     metrics = score_results(pairs, dataset.legend, config.work_dir, title=title, notes=notes)
@@ -100,15 +101,15 @@ def predictions(model: Segmentor, records: Sequence[Record]) -> Iterator[tuple[R
 
 
 def _shortened(config: Config) -> bool:
-    """Whether the run is shorter than its config file's, or than the default recipe's."""
-    own, default = (
-        Config.fromfile(find_config(name)) for name in (config.filename, DEFAULT_CONFIG)
+    """Whether the run is shorter than its shipped recipe; for a user's file, than the default."""
+    path = Path(config.filename).resolve()
+    paths = (
+        [path] if config_folder().resolve() in path.parents else [path, find_config(DEFAULT_CONFIG)]
     )
     return any(
-        config.train_cfg[length] < (usual.train_cfg.get(length) or 0)
+        0 < (config.train_cfg.get(length) or 0) < (usual.get(length) or 0)
+        for usual in (Config.fromfile(path).get("train_cfg") or {} for path in paths)
         for length in ("max_iters", "max_epochs")
-        for usual in (own, default)
-        if config.train_cfg.get(length)
     )
 
 

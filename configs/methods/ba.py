@@ -1,0 +1,3 @@
+_base_ = ["decoder_only.py"]
+
+model = dict(backbone=dict(adapters=dict(ba=dict(type="Bottleneck"))))

@@ -1,0 +1,10 @@
+_base_ = ["decoder_only.py"]
+
+model = dict(
+    backbone=dict(
+        adapters=dict(
+            ba=dict(type="Bottleneck"), lora=dict(type="LoRA"), vpt=dict(type="VPT", blocks=[0])
+        )
+    )
+)
+optim_wrapper = dict(paramwise_cfg=dict(vpt=3e-3))

@@ -1,0 +1,13 @@
+# Nothing is trained: grid prompts on SAM's unprompted mask. The labels give the working scale.
+_base_ = ["decoder_only.py"]
+
+model = dict(
+    fusion=None,
+    foreground_head=dict(trainable=False),
+    instance_head=dict(
+        trainable=False, spotlight=False, sampler=dict(_delete_=True, type="GridPrompts")
+    ),
+)
+train_cfg = dict(type="NoTrainingLoop")
+param_scheduler = None
+must_learn = False

@@ -1,0 +1,7 @@
+_base_ = ["decoder_only.py"]
+
+model = dict(
+    backbone=dict(
+        adapters=dict(ba=dict(type="Bottleneck", zero_init=False), lora=dict(type="LoRA"))
+    )
+)

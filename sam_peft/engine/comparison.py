@@ -1,0 +1,144 @@
+"""Training and scoring methods at several shots and seeds, as one job that can be continued."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from sam_peft.datasets.few_shot import FewShotDataset, choose_shots
+from sam_peft.engine.adapter_file import build_model, read_adapter
+from sam_peft.engine.configs import DEFAULT_CONFIG, Options, find_config, is_ours, load_config
+from sam_peft.engine.identity import contents
+from sam_peft.engine.training import train
+from sam_peft.errors import UserError
+from sam_peft.evaluation.cost import measure_cost
+from sam_peft.formats.atomic import write_text
+from sam_peft.patches import config_folder
+from sam_peft.visualization.comparison import Run, write_comparison
+
+log = logging.getLogger(__name__)
+
+# The rows of the DSGA paper's Tables I and II.
+METHODS = {
+    "original_sam": "Original SAM",
+    "decoder_only": "Decoder only",
+    "ba": "BA",
+    "lora": "LoRA",
+    "vpt_s": "VPT-S",
+    "vpt_d": "VPT-D",
+    "ba_dsga": "BA & DSGA",
+    "ba_lora": "BA & LoRA",
+    "bdl": "BDL",
+    "blv_s": "BLV-S",
+    "blv_d": "BLV-D",
+    "dsga": "DSGA",
+    "dsga_lora": "DSGA & LoRA",
+}
+FINISHED = "finished.json"
+
+
+def method_config(method: str, paper: bool) -> Path:
+    """A method of the tables on the default or the published recipe; or any other config."""
+    if method not in METHODS:
+        return find_config(method)
+    if method == DEFAULT_CONFIG and not paper:
+        return config_folder() / f"{method}.py"
+    return config_folder() / ("paper" if paper else "methods") / f"{method}.py"
+
+
+def compare(
+    options: Options,
+    methods: Sequence[str] = tuple(METHODS),
+    shots: Sequence[int] = (2, 4, 8, 10),
+    seeds: Sequence[int] = (0, 1, 2),
+    paper: bool = False,
+) -> list[Run]:
+    """Do every run that `options.work_dir` lacks, rewriting its tables and plot after each."""
+    if options.launcher != "none":
+        raise UserError("A comparison runs in one process: leave out --launcher.")
+    folder, shots, seeds = Path(str(options.work_dir)), sorted(set(shots)), sorted(set(seeds))
+    paths = {method: method_config(method, paper) for method in methods}
+    if len({path.stem for path in paths.values()}) < len(paths):
+        raise UserError("--methods: two configs have the same file name, which names their rows.")
+    images = _check_data(options, shots)
+
+    # A method that finds nothing has a score of zero, which belongs in the table.
+    shared = replace(
+        options, cfg_options={"quiet": True, "must_learn": False} | options.cfg_options
+    )
+    jobs = []
+    for seed, count, (method, path) in product(seeds, shots, paths.items()):
+        work = folder / "runs" / path.stem / f"{count}shot_seed{seed}"
+        own = replace(shared, work_dir=work, shots=count, seed=seed)
+        settings = _settings(load_config(path, own)) | {"images": images}
+        run = Run(METHODS.get(method, path.stem), count, seed, _finished(work, settings))
+        jobs.append((run, path, own, settings))
+
+    runs, failures = [run for run, *_ in jobs], []
+    for number, (run, path, own, settings) in enumerate(jobs, 1):
+        if run.figures:
+            continue
+        name = f"{run.method}, {run.shots} shots, seed {run.seed}"
+        log.info("Run %d of %d: %s", number, len(jobs), name)
+        try:
+            figures = train(path, own, resume=True)
+        except UserError as error:
+            failures.append(f"{name}: {error}")
+            log.warning("%s", error)
+            continue
+        run.figures = figures | measure_cost(build_model(read_adapter(str(own.work_dir))))
+        finished = {"settings": settings, "figures": run.figures}
+        write_text(Path(str(own.work_dir), FINISHED), json.dumps(finished))
+        write_comparison(folder, runs)
+    if any(run.figures for run in runs):
+        write_comparison(folder, runs)
+        log.info("Tables: %s", folder / "comparison.md")
+    if failures:
+        raise UserError(f"{len(failures)} of {len(jobs)} runs failed. The first is {failures[0]}")
+    return runs
+
+
+def _check_data(options: Options, shots: Sequence[int]) -> str:
+    """Refuse data that cannot serve every run. Returns a digest of its images and labels."""
+    reading: dict[str, Any] = {"task": options.task, "labels": options.labels}
+    training, test = (
+        FewShotDataset(str(options.data), split=split, **reading) for split in ("train", "test")
+    )
+    if test.split == "train":
+        raise UserError(f"{options.data}: a comparison needs train/ and test/ or val/ images.")
+    for count in shots:
+        choose_shots(training.records, count, 0)
+    return contents(training) + contents(test)
+
+
+def _settings(config: Config) -> dict[str, str]:
+    """What decides a run's figures, beside its images."""
+    if not is_ours(config.model):
+        raise UserError(f"{config.filename}: a comparison needs a model of sam_peft.")
+    fields = config.to_dict()
+    del fields["train_dataloader"]["dataset"]["data_root"]
+    names = "model", "train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler"
+    return {name: json.dumps(fields.get(name), sort_keys=True, default=str) for name in names}
+
+
+def _finished(work: Path, settings: dict[str, str]) -> dict[str, float]:
+    """The figures of an earlier run with the same settings; none if it did not finish."""
+    path = work / FINISHED
+    if not path.exists():
+        return {}
+    try:
+        earlier = json.loads(path.read_bytes())
+        changed = [name for name in settings if earlier["settings"][name] != settings[name]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path}: damaged. Delete it to have its run scored again.") from error
+    if changed:
+        raise UserError(
+            f"{work}: this finished run had other {' and '.join(changed)} settings. "
+            "Repeat the first command's options, or give another --work-dir."
+        )
+    return earlier["figures"]

@@ -1,0 +1,112 @@
+"""`sam-peft explain`: Grad-CAM and t-SNE pictures of several models, side by side."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import sam_peft
+from sam_peft.datasets.few_shot import choose_shots, split_name
+from sam_peft.engine.adapter_file import FILE_NAME
+from sam_peft.errors import UserError
+from sam_peft.formats.folders import read_data
+from sam_peft.formats.images import read_image
+from sam_peft.formats.mask import paint
+from sam_peft.formats.records import Record
+from sam_peft.inference.attribution import grad_cam, last_tokens
+from sam_peft.progress import track
+from sam_peft.visualization.figures import plot_grid
+from sam_peft.visualization.overlay import draw_overlay, shrink
+
+log = logging.getLogger(__name__)
+MOST_IMAGES, TOKENS_A_SIDE, PICTURE_PIXELS = 20, 600, 400_000
+FOREGROUND_SHARE, BACKGROUND_SHARE = 0.5, 0.1
+
+
+@dataclass
+class Insight:
+    """One model's heat map of each image, and its `tokens` (N, D), some of them `foreground`."""
+
+    heat: list[np.ndarray]
+    tokens: np.ndarray
+    foreground: np.ndarray
+
+
+def explain(
+    models: Sequence[str],
+    data: str | Path,
+    out: str | Path,
+    images: int = 4,
+    labels: str | None = None,
+    weights: str | None = None,
+) -> None:
+    """Write `grad_cam.png` and `tsne.png` for `images` of the held-out split of `data`."""
+    if find_spec("sklearn") is None:
+        raise UserError('t-SNE needs scikit-learn: pip install "sam_peft[analysis]".')
+    if not 1 <= images <= MOST_IMAGES:
+        raise UserError(f"--images must be from 1 to {MOST_IMAGES}, not {images}.")
+    found = read_data(data, labels=labels)
+    records = found.splits[split_name(found, "test")]
+    records = choose_shots(records, min(images, len(records)), 0)
+    if any(Path(out).resolve() == record.path.parent.resolve() for record in records):
+        raise UserError(f"{out} holds the images. Give the pictures another folder.")
+    names = _names(models)
+    insights = [_look(path, weights, records) for path in track(models, "Explaining")]
+
+    with plot_grid(Path(out, "grad_cam.png"), len(records), 1 + len(models), (3, 3)) as grid:
+        for index, (row, record) in enumerate(zip(grid, records, strict=True)):
+            photo = shrink(read_image(record.path), PICTURE_PIXELS)
+            frame = 0, photo.shape[1], photo.shape[0], 0
+            row[0].imshow(draw_overlay(photo, record, found.legend))
+            for axes, insight in zip(row[1:], insights, strict=True):
+                axes.imshow(photo, extent=frame)
+                axes.imshow(insight.heat[index], "turbo", vmin=0, vmax=1, alpha=0.55, extent=frame)
+            for axes, title in zip(row, ["Labels", *names], strict=True):
+                axes.set(xticks=[], yticks=[], title="" if index else title)
+            row[0].set_ylabel(record.name)
+    _plot_tokens(Path(out, "tsne.png"), names, insights)
+    log.info("Pictures: %s and %s", Path(out, "grad_cam.png"), Path(out, "tsne.png"))
+
+
+def _names(models: Sequence[str]) -> list[str]:
+    """What tells the models' paths apart."""
+    paths = [Path(model).resolve() for model in models]
+    paths = [path.parent if path.name == FILE_NAME else path for path in paths]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(shared).as_posix() for path in paths]
+
+
+def _look(path: str, weights: str | None, records: Sequence[Record]) -> Insight:
+    model, rng = sam_peft.load(path, weights).module, np.random.default_rng(0)
+    heat, tokens, foreground = [], [], []
+    for record in records:
+        image = read_image(record.path)
+        heat.append(grad_cam(model, image))
+        layers = [one.mask for one in record.instances], record.ignore
+        masks = [paint(own, [1] * len(own), record.shape, np.float32) for own in layers]
+        own, shares = last_tokens(model, image, np.dstack(masks))
+        covered, ignored = shares.T
+        for side, fits in (True, covered >= FOREGROUND_SHARE), (False, covered <= BACKGROUND_SHARE):
+            chosen = rng.permutation(np.flatnonzero(fits & (ignored == 0)))
+            tokens.append(own[chosen[: TOKENS_A_SIDE // len(records)]])
+            foreground += [side] * len(tokens[-1])
+    return Insight(heat, np.concatenate(tokens), np.array(foreground, bool))
+
+
+def _plot_tokens(path: Path, names: Sequence[str], insights: Sequence[Insight]) -> None:
+    from sklearn.manifold import TSNE
+
+    with plot_grid(path, 1, len(names), (4, 4)) as grid:
+        for axes, name, insight in zip(grid[0], names, insights, strict=True):
+            if len(insight.tokens) < 4:
+                raise UserError(f"{name}: too few tokens for t-SNE. Give more --images.")
+            perplexity = min(30, (len(insight.tokens) - 1) / 3)
+            places = TSNE(perplexity=perplexity, random_state=0).fit_transform(insight.tokens)
+            for side, label in (False, "background"), (True, "foreground"):
+                axes.scatter(*places[insight.foreground == side].T, 9, lw=0, alpha=0.8, label=label)
+            axes.set(xticks=[], yticks=[], title=name)
+        grid[0, -1].legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=2)
