@@ -20,6 +20,7 @@ from sam_peft.formats.folders import align, read_data
 from sam_peft.formats.records import Data, Record, Task, legend_from
 from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
 
+_MOST_EXAMPLES, _EXAMPLE_PIXELS = 10, 8e6
 SYNTHETIC_NOTE = "The training images are a synthetic sample of drawn pods, not photographs."
 
 
@@ -118,6 +119,12 @@ class FewShotDataset(Dataset):
         """How often to draw each image: more with more objects, but not in proportion."""
         weights = np.sqrt([len(record.instances) + 1 for record in self.records])
         return weights / weights.sum()
+
+    def examples(self) -> list[Record]:
+        """A few of the images, for checks that must not take longer than the training."""
+        pixels = np.mean([np.prod(self.scale.shape(record.shape)) for record in self.records])
+        count = min(len(self.records), _MOST_EXAMPLES, max(1, int(_EXAMPLE_PIXELS / pixels)))
+        return choose_shots(self.records, count, self.seed)
 
     def __len__(self) -> int:
         return len(self.records)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from sam_peft.errors import UserError
 from sam_peft.formats.records import Legend, Record
 
 PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
@@ -16,7 +17,8 @@ class WorkingScale:
     """Images are enlarged by `factor` or, where `side` is not 0, resized to `side` x `side`.
 
     `size` is the typical object's root area in the training images' own pixels. `smallest` and
-    `largest` are the extremes of that figure over single images.
+    `largest` are the extremes of that figure over single images. `frame` is the typical training
+    image's root area.
     """
 
     factor: float = 1.0
@@ -24,10 +26,18 @@ class WorkingScale:
     size: float = 32.0
     smallest: float = 32.0
     largest: float = 32.0
+    frame: float = 1024.0
 
     def zoom(self, shape: Sequence[int]) -> np.ndarray:
         """The enlargement (y, x) of an image of `shape`."""
         return self.side / np.array(shape[:2]) if self.side else np.full(2, self.factor)
+
+    def shape(self, shape: Sequence[int], scale: float | None = None) -> tuple[float, float]:
+        """The (H, W) at which to show an image of `shape`, times a user's `scale`."""
+        if scale is not None and not 0 < scale < np.inf:
+            raise UserError(f"--scale must be a number above 0, not {scale}.")
+        h, w = self.zoom(shape) * shape[:2] * (scale or 1)
+        return h, w
 
 
 def typical_size(areas: Sequence[int]) -> float:
@@ -59,14 +69,14 @@ def measure_scale(
     background, as organs do, the frame is what stays the same: each image is resized to the crop.
     `side` asks for such a resizing outright.
     """
+    frame = float(np.median([np.sqrt(np.prod(record.shape)) for record in records]))
     if legend.task == "objects":
         areas = [[instance.mask.area for instance in record.instances] for record in records]
         size = typical_size([area for image in areas for area in image])
         sizes = [typical_size(image) for image in areas if image]
         factor = min(max_factor, object_size / size)
-        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes))
+        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame)
     size = _region_size(records)
-    frame = float(np.median([np.sqrt(np.prod(record.shape)) for record in records]))
     factor = min(max_factor, max(region_size / size, crop / frame))
     framed = legend.background is not None and factor * frame <= 1.5 * crop
-    return WorkingScale(factor, side or crop * framed, size, size, size)
+    return WorkingScale(factor, side or crop * framed, size, size, size, frame)

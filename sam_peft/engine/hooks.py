@@ -15,6 +15,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from sam_peft.engine.adapter_file import FILE_NAME, write_adapter
+from sam_peft.engine.vetting import config_fault, state_fault
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.inference.ranks import Ranks
@@ -22,7 +23,6 @@ from sam_peft.progress import progress_bar
 from sam_peft.registry import HOOKS
 
 log = logging.getLogger(__name__)
-MOST_TRAINING_IMAGES_SCORED = 10
 
 
 def unwrapped(runner: Runner) -> Any:
@@ -64,7 +64,10 @@ class AdapterHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         dataset, self._first_step = runner.train_dataloader.dataset, runner.iter
-        unwrapped(runner).prepare(dataset)
+        model = unwrapped(runner)
+        model.prepare(dataset)
+        if fault := config_fault(runner.cfg.model.to_dict()) or state_fault(model.state_dict()):
+            raise UserError(f"This model's adapter file could not be loaded, because {fault}.")
         for note in [*dataset.data.notes, *dataset.notes]:
             tell(runner, note)
         scale = dataset.scale
@@ -102,8 +105,9 @@ class AdapterHook(Hook):
         model, dataset = unwrapped(runner).eval(), runner.train_dataloader.dataset
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise UserError("Training diverged in its last step. Lower the learning rates.")
-        labelled = [one for one in dataset.records if one.instances][:MOST_TRAINING_IMAGES_SCORED]
-        if not any(model.segment(read_image(record.path)).count for record in labelled):
+        examples = dataset.examples()
+        model.calibrate((read_image(record.path), record) for record in examples)
+        if not any(model.segment(read_image(record.path)).count for record in examples):
             finding = "The model finds nothing in its own training images"
             if runner.cfg.get("must_learn"):
                 raise UserError(

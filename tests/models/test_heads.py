@@ -3,8 +3,8 @@ import pytest
 
 from sam_peft.formats.mask import Mask
 from sam_peft.models.heads import prompts
-from sam_peft.models.heads.instance import Decoded, to_mask
 from sam_peft.models.heads.suppression import MaskSuppression, group_pieces, touching_pairs, union
+from sam_peft.models.heads.windows import Decoded, to_mask
 
 
 def box(left, top, right, bottom):

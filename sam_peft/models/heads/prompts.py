@@ -1,6 +1,7 @@
 """Prompt samplers: from the foreground head's maps to one point for each mask."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +15,12 @@ from sam_peft.registry import MODELS
 # A sampler takes the foreground and centre probabilities, each (H / 4, W / 4), and the typical
 # object's size in pixels. It returns points (N, 2: x, y in pixels) and their confidences (N,).
 Prompts = tuple[np.ndarray, np.ndarray]
+Sampler = Callable[[np.ndarray, np.ndarray, float], Prompts]
+
+
+def sample_prompts(sampler: Sampler, chances: np.ndarray, classes: int, size: float) -> Prompts:
+    """Run `sampler` on the foreground head's probabilities (h, w, maps)."""
+    return sampler(chances[..., :classes].max(2), np.ascontiguousarray(chances[..., -1]), size)
 
 
 @MODELS.register_module()

@@ -1,22 +1,18 @@
 """The two-stage model of the DSGA paper: foreground first, then a mask for each prompt."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from sam_peft.datasets.scale import typical_size
-from sam_peft.formats.mask import Mask
-from sam_peft.formats.records import Instance, Record
+from sam_peft.formats.records import Record
+from sam_peft.inference.finder import Finder, ObjectStage
 from sam_peft.inference.result import Result
-from sam_peft.models.heads.instance import Features, to_mask
-from sam_peft.models.heads.suppression import group_pieces, union
-from sam_peft.models.sam.decoder import STRIDE
-from sam_peft.models.segmentors.base import Segmentor, as_bytes, probability, unpadded
+from sam_peft.models.heads.prompts import sample_prompts
+from sam_peft.models.heads.windows import Features
+from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.registry import MODELS, build_part
 
 
@@ -86,26 +82,24 @@ class AdaptedSAM(Segmentor):
             images = [Features(*(f[i].movedim(0, 2) for f in features)) for i in range(len(pixels))]
             chances = logits.detach().sigmoid().movedim(1, 3).cpu().numpy()
             size = self.scale.size * self.scale.factor
-            proposals = [self._prompts(maps, size)[0] for maps in chances]
+            proposals = [
+                sample_prompts(self.instance_head.sampler, maps, len(self.legend.classes), size)[0]
+                for maps in chances
+            ]
             losses |= self.instance_head.loss(images, samples, proposals)
         return losses
 
-    def _prompts(self, chances: np.ndarray, size: float) -> tuple[np.ndarray, np.ndarray]:
-        assert self.instance_head is not None
-        foreground = chances[..., : len(self.legend.classes)].max(2)
-        return self.instance_head.sampler(foreground, np.ascontiguousarray(chances[..., -1]), size)
+    def finder(self) -> Finder:
+        head, objects = self.instance_head, None
+        if head is not None:
+            threshold = self.score_threshold.item()
+            objects = ObjectStage(
+                head, head.sampler, head.suppression, head.windows, threshold, self.second_look
+            )
+        return Finder(self.legend, self.scale, self.tiling, self.encode_tiles, objects)
 
     def _segment(self, image: np.ndarray, scale: float | None) -> Result:
-        if self.instance_head is None:
-            resized = self.resized(image, scale)
-            (logits,) = self.tiling.blend(resized, self.encode_tiles)
-            return self.regions(unpadded(logits, resized), image.shape[:2])
-
-        result = self._candidates(image, scale or 1)
-        threshold = self.score_threshold.item()
-        close = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in result.instances)
-        found = [one for one in result.instances if one.score >= threshold]
-        return replace(result, instances=found, doubt=close / (result.count + 1))
+        return self.finder().segment(image, scale)
 
     @torch.no_grad()
     def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> None:
@@ -115,7 +109,7 @@ class AdaptedSAM(Segmentor):
         scores, true = [], 0
         for image, record in examples:
             with self.autocast():
-                found = self._candidates(image, 1).instances
+                found = self.finder().candidates(image).instances
             ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]
             scores += [one.score for one, share in zip(found, ignored, strict=True) if share < 0.5]
             true += len(record.instances)
@@ -123,66 +117,3 @@ class AdaptedSAM(Segmentor):
         bias = np.abs((np.array(scores)[:, None] >= choices).sum(0) - true)
         # Few objects are weak evidence: of thresholds that are about as good, the middle one wins.
         self.score_threshold.fill_(choices[(bias + 30 * np.abs(choices - choices.mean())).argmin()])
-
-    def _candidates(self, image: np.ndarray, scale: float) -> Result:
-        """Objects down to a low score, from the scale that suits the image."""
-        result = self._look(image, scale)
-        trained, size = self.scale, _size_of(result)
-        if size is None or trained.side:
-            return result
-        if (
-            self.second_look
-            and not self.second_look[0] < size * scale / trained.size < self.second_look[1]
-        ):
-            result = self._look(image, float(np.clip(trained.size / size, scale / 8, scale * 2)))
-            size = _size_of(result) or size
-        if not trained.smallest / 1.5 < size * scale < trained.largest * 1.5:
-            result.suggested_scale = float(f"{trained.size / size:.2g}")
-        return result
-
-    def _look(self, image: np.ndarray, scale: float) -> Result:
-        """The objects that one pass at one scale finds."""
-        assert self.instance_head is not None
-        shape, resized = image.shape[:2], self.resized(image, scale)
-        zoom = resized.shape[1] / shape[1], resized.shape[0] / shape[0]
-        logits, *features = self.tiling.blend(resized, self.encode_tiles)
-        chances = probability(unpadded(logits, resized))
-        points, heights = self._prompts(chances, self.scale.size * np.mean(self.scale.zoom(shape)))
-        least = min(0.25, self.score_threshold.item())
-
-        whole, pieces, windows = [], [], []
-        for decoded in self.instance_head.predict(Features(*features), points):
-            score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
-            if score < least or not (mask := to_mask(decoded, zoom, shape)).area:
-                continue
-            if decoded.cut:
-                pieces.append(Instance(mask, 0, score))
-                windows.append(tuple(np.divide(decoded.window, zoom * 2).round().astype(int)))
-            else:
-                whole.append(Instance(mask, 0, score))
-        for group in group_pieces([piece.mask for piece in pieces], windows):
-            mask = union([pieces[index].mask for index in group])
-            whole.append(Instance(mask, 0, max(pieces[index].score for index in group)))
-
-        whole.sort(key=lambda instance: -instance.score)
-        kept = [whole[i] for i in self.instance_head.suppression([one.mask for one in whole])]
-        classes = chances[..., : len(self.legend.classes)]
-        instances = [replace(one, label=_vote(one.mask, classes, zoom)) for one in kept]
-        return Result(self.legend, shape, instances, as_bytes(classes.max(2)))
-
-
-def _size_of(result: Result) -> float | None:
-    """The typical root area of the objects that are likely to be real."""
-    areas = [one.mask.area for one in result.instances if one.score > 0.5]
-    return typical_size(areas) if areas else None
-
-
-def _vote(mask: Mask, chances: np.ndarray, zoom: tuple[float, float]) -> int:
-    """The class whose map (h, w, classes) is highest over the mask."""
-    if chances.shape[2] == 1:
-        return 0
-    left, top, right, bottom = np.multiply(mask.box, zoom * 2) / STRIDE
-    top, left = min(int(top), len(chances) - 1), min(int(left), chances.shape[1] - 1)
-    cells = chances[top : int(bottom) + 1, left : int(right) + 1]
-    share = cv2.resize(mask.crop.astype(np.float32), cells.shape[1::-1], None, 0, 0, cv2.INTER_AREA)
-    return int(np.einsum("hw,hwc->c", share, cells).argmax())

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from mmengine.model import BaseModel
@@ -12,11 +11,10 @@ from torch import Tensor
 
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
-from sam_peft.formats.mask import Mask
-from sam_peft.formats.records import Instance, Record, legend_from
+from sam_peft.formats.records import Record, legend_from
+from sam_peft.inference.maps import to_regions
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
-from sam_peft.models.sam.decoder import STRIDE
 from sam_peft.models.sam.frozen import leave_out_frozen
 from sam_peft.models.segmentors.precision import autocast
 from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
@@ -92,8 +90,6 @@ class Segmentor(BaseModel):
     @torch.no_grad()
     def segment(self, image: np.ndarray, scale: float | None = None) -> Result:
         """What an RGB uint8 image holds. `scale` resizes it on top of the working scale."""
-        if scale is not None and not 0 < scale < np.inf:
-            raise UserError(f"--scale must be a number above 0, not {scale}.")
         with self.autocast():
             return self._segment(image, scale)
 
@@ -112,37 +108,7 @@ class Segmentor(BaseModel):
 
     def resized(self, image: np.ndarray, scale: float | None) -> np.ndarray:
         """`image` at the working scale times `scale`, ready for `tiling.blend`."""
-        h, w = self.scale.zoom(image.shape) * image.shape[:2] * (scale or 1)
-        return self.tiling.resize(image, (h, w))
+        return self.tiling.resize(image, self.scale.shape(image.shape, scale))
 
     def regions(self, logits: np.ndarray, shape: tuple[int, int]) -> Result:
-        """The result for class logits (h, w, classes) that span an image of `shape`."""
-        floor = -np.inf if self.legend.background is None else 0
-        best, winner = np.full(shape, floor, np.float32), np.full(shape, -1, np.int16)
-        for label in range(logits.shape[2]):
-            resized = cv2.resize(logits[..., label], shape[::-1])
-            winner[resized > best] = label
-            np.maximum(best, resized, out=best)
-        chances, instances = probability(logits), []
-        for label in range(logits.shape[2]):
-            mask = Mask.from_array(winner == label)
-            if mask.area:
-                own = chances[..., label]
-                instances.append(Instance(mask, label, float((own**2).sum() / own.sum())))
-        foreground = chances.max(2)
-        doubt = float((1 - np.abs(2 * foreground - 1)).mean())
-        return Result(self.legend, shape, instances, as_bytes(foreground), doubt=doubt)
-
-
-def probability(logits: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(logits).sigmoid().numpy()
-
-
-def as_bytes(chances: np.ndarray) -> np.ndarray:
-    return (chances * 255).round().astype(np.uint8)
-
-
-def unpadded(maps: Tensor, image: np.ndarray) -> np.ndarray:
-    """Blended maps (h, w, C) as float32, less what lies beyond the `image` that was tiled."""
-    h, w = (max(1, round(length / STRIDE)) for length in image.shape[:2])
-    return maps[:h, :w].float().cpu().numpy()
+        return to_regions(self.legend, logits, shape)

@@ -1,0 +1,127 @@
+"""From an image to its objects or regions, whichever runtime computes the networks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+from torch import Tensor
+
+from sam_peft.datasets.scale import WorkingScale, typical_size
+from sam_peft.formats.mask import Mask
+from sam_peft.formats.records import Instance, Legend
+from sam_peft.inference.maps import as_bytes, probability, to_regions, unpadded
+from sam_peft.inference.result import Result
+from sam_peft.inference.tiling import Tiling
+from sam_peft.models.heads.prompts import Sampler, sample_prompts
+from sam_peft.models.heads.suppression import group_pieces, union
+from sam_peft.models.heads.windows import Decode, Features, decode_points, to_mask
+from sam_peft.models.sam.decoder import STRIDE
+
+_CANDIDATE, _LIKELY = 0.25, 0.5  # scores
+_OTHER_FRAME = 2.2  # beyond this ratio of sides, an image may be a resized copy of its kind
+
+
+@dataclass
+class ObjectStage:
+    """The second stage. See `InstanceHead` and `AdaptedSAM` for the fields."""
+
+    decode: Decode
+    sampler: Sampler
+    suppression: Callable[[Sequence[Mask]], list[int]]
+    windows: Sequence[int | None]
+    threshold: float
+    second_look: Sequence[float] | None
+
+
+@dataclass
+class Finder:
+    """`encode` takes uint8 tiles, and gives the foreground logits and then the `Features`."""
+
+    legend: Legend
+    scale: WorkingScale
+    tiling: Tiling
+    encode: Callable[[Tensor], Sequence[Tensor]]
+    objects: ObjectStage | None
+
+    def segment(self, image: np.ndarray, scale: float | None = None) -> Result:
+        if self.objects is None:
+            resized = self.tiling.resize(image, self.scale.shape(image.shape, scale))
+            (logits,) = self.tiling.blend(resized, self.encode)
+            return to_regions(self.legend, unpadded(logits, resized), image.shape[:2])
+        result, threshold = self.candidates(image, scale), self.objects.threshold
+        close = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in result.instances)
+        found = [one for one in result.instances if one.score >= threshold]
+        return replace(result, instances=found, doubt=close / (result.count + 1))
+
+    def candidates(self, image: np.ndarray, scale: float | None = None) -> Result:
+        """Objects down to a low score, from the scale that suits the image."""
+        assert self.objects is not None
+        trained, usual = self.scale, self.objects.second_look
+        result = self._look(image, scale)
+        if trained.side:
+            return result
+        asked = used = scale or 1
+        framing = trained.frame / np.sqrt(image.shape[0] * image.shape[1])
+        if usual and scale is None and not 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
+            # Either a wider or narrower view, or another resolution: see which finds more.
+            other = self._look(image, min(framing, 8))
+            if len(_likely(other)) >= 3 and sum(_likely(other)) > 2 * sum(_likely(result)):
+                result, used = other, min(framing, 8)
+        if not _likely(result):
+            return result
+        size = typical_size(_likely(result))
+        if usual and not usual[0] < size * used / trained.size < usual[1]:
+            result = self._look(image, float(np.clip(trained.size / size, used / 8, used * 2)))
+            size = typical_size(_likely(result) or [size**2])
+        if not trained.smallest / 1.5 < size * asked < trained.largest * 1.5:
+            result.suggested_scale = float(f"{trained.size / size:.2g}")
+        return result
+
+    def _look(self, image: np.ndarray, scale: float | None) -> Result:
+        """The objects that one pass at one scale finds."""
+        stage, shape, classes = self.objects, image.shape[:2], len(self.legend.classes)
+        assert stage is not None
+        resized = self.tiling.resize(image, self.scale.shape(shape, scale))
+        zoom = resized.shape[1] / shape[1], resized.shape[0] / shape[0]
+        logits, *features = self.tiling.blend(resized, self.encode)
+        chances = probability(unpadded(logits, resized))
+        size = self.scale.size * self.scale.zoom(shape).mean()
+        points, heights = sample_prompts(stage.sampler, chances, classes, size)
+
+        whole, pieces, windows = [], [], []
+        for decoded in decode_points(stage.decode, Features(*features), points, stage.windows):
+            score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
+            if score < min(_CANDIDATE, stage.threshold):
+                continue
+            found = Instance(to_mask(decoded, zoom, shape), 0, score)
+            if found.mask.area and decoded.cut:
+                pieces.append(found)
+                windows.append(tuple(np.divide(decoded.window, zoom * 2).round().astype(int)))
+            elif found.mask.area:
+                whole.append(found)
+        for group in group_pieces([piece.mask for piece in pieces], windows):
+            mask = union([pieces[index].mask for index in group])
+            whole.append(Instance(mask, 0, max(pieces[index].score for index in group)))
+
+        whole.sort(key=lambda instance: -instance.score)
+        kept = [whole[index] for index in stage.suppression([one.mask for one in whole])]
+        chances = chances[..., :classes]
+        instances = [replace(one, label=_vote(one.mask, chances, zoom)) for one in kept]
+        return Result(self.legend, shape, instances, as_bytes(chances.max(2)))
+
+
+def _likely(result: Result) -> list[int]:
+    """The areas of the objects that are likely to be real."""
+    return [one.mask.area for one in result.instances if one.score > _LIKELY]
+
+
+def _vote(mask: Mask, chances: np.ndarray, zoom: tuple[float, float]) -> int:
+    """The class whose map (h, w, classes) is highest over the mask."""
+    if chances.shape[2] == 1:
+        return 0
+    left, top, right, bottom = np.multiply(mask.box, zoom * 2) / STRIDE
+    top, left = min(int(top), len(chances) - 1), min(int(left), chances.shape[1] - 1)
+    cells = chances[top : int(bottom) + 1, left : int(right) + 1]
+    share = cv2.resize(mask.crop.astype(np.float32), cells.shape[1::-1], None, 0, 0, cv2.INTER_AREA)
+    return int(np.einsum("hw,hwc->c", share, cells).argmax())
