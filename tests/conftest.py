@@ -82,3 +82,15 @@ def trained(tiny_sam, discs, tmp_path_factory) -> Path:
     quick |= {"model.precision": "float32"}
     train(DEFAULT_CONFIG, Options(folder, discs, weights=tiny_sam, cfg_options=quick))
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_resnet(tmp_path_factory) -> str:
+    """A weights file of a random ResNet with one block a stage: pass it as `model.cnn.weights`."""
+    import torch
+    from torchvision.models.resnet import BasicBlock, ResNet
+
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("weights") / "resnet.pth"
+    torch.save(ResNet(BasicBlock, [1, 1, 1, 1]).state_dict(), path)
+    return str(path)

@@ -1,0 +1,3 @@
+_base_ = ["../cdtap.py"]
+
+model = dict(cnn=dict(weights="resnet18"))

@@ -1,0 +1,4 @@
+_base_ = ["deepglobe_1shot.py"]
+
+train_dataloader = dict(dataset=dict(shots=5))
+test_dataloader = dict(dataset=dict(shots=5))

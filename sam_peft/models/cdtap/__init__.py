@@ -1,0 +1,1 @@
+"""The class-domain task-adaptive auto-prompt branch of the TAVP paper."""
