@@ -17,6 +17,7 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", metavar="FILE", help="SAM's base weights: a local file, vit_b, vit_l or vit_h"
     )
+    parser.add_argument("--cnn-weights", metavar="FILE", help="a local file of CDTAP's ResNet")
 
 
 def add_labels(parser: argparse.ArgumentParser, task: bool = True) -> None:
@@ -54,13 +55,15 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 def to_options(arguments: argparse.Namespace) -> "Options":
     from mmengine.config import DictAction
 
-    from sam_peft.engine.configs import Options
+    from sam_peft.engine.configs import Options, resolve_weights
 
     given = {f.name: getattr(arguments, f.name) for f in fields(Options) if f.name in arguments}
     if wrong := [pair for pair in arguments.cfg_options if "=" not in pair]:
         raise UserError(f"--cfg-options takes KEY=VALUE, not {wrong[0]}.")
     parsed = argparse.Namespace()
     DictAction([], "options")(argparse.ArgumentParser(), parsed, arguments.cfg_options)
+    if getattr(arguments, "cnn_weights", None):
+        parsed.options["model.cnn.weights"] = resolve_weights(arguments.cnn_weights)
     return Options(**given | {"cfg_options": parsed.options})
 
 

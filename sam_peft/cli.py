@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import sam_peft
 from sam_peft.arguments import (
@@ -15,8 +16,17 @@ from sam_peft.arguments import (
 )
 from sam_peft.errors import UserError
 
+if TYPE_CHECKING:
+    from sam_peft.inference.predictor import Predictor
+
+SUPPORT_HELP = "for a CDTAP model: segment the classes of this labelled folder, with no training"
 DATA_HELP = "a labelled folder or an annotation file"
 MODEL_HELP = "an adapter.safetensors file"
+
+
+def _load(arguments: argparse.Namespace) -> "Predictor":
+    support = getattr(arguments, "support", None)
+    return sam_peft.load(arguments.model, arguments.weights, None, support, arguments.cnn_weights)
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -33,7 +43,7 @@ def _predict(arguments: argparse.Namespace) -> None:
     from sam_peft.inference.batch import predict_images
 
     failed = predict_images(
-        sam_peft.load(arguments.model, arguments.weights),
+        _load(arguments),
         arguments.inputs,
         arguments.out,
         scale=arguments.scale,
@@ -49,7 +59,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 def _evaluate(arguments: argparse.Namespace) -> None:
     from sam_peft.engine.testing import evaluate
 
-    model = sam_peft.load(arguments.model, arguments.weights)
+    model = _load(arguments)
     evaluate(model, arguments.data, arguments.out, arguments.labels)
 
 
@@ -71,6 +81,13 @@ def _explain(arguments: argparse.Namespace) -> None:
 
     given = arguments.images, arguments.labels, arguments.weights
     explain(arguments.models, arguments.data, arguments.out, *given)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from sam_peft.inference.export import export
+
+    for path in export(arguments.model, arguments.out, arguments.weights):
+        print(f"Wrote {path}")
 
 
 def _demo(arguments: argparse.Namespace) -> None:
@@ -114,6 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--pixel-size", type=float, metavar="SIZE", help="a pixel's side in UNIT")
     predict.add_argument("--unit", default="mm", help="the unit of --pixel-size (default: mm)")
     predict.add_argument("--labelme", action="store_true", help="also write files to correct")
+    predict.add_argument("--support", metavar="DIR", help=SUPPORT_HELP)
     add_weights(predict)
     predict.set_defaults(run=_predict)
 
@@ -122,6 +140,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
     evaluate.add_argument("--out", required=True, metavar="DIR")
     add_labels(evaluate, task=False)
+    evaluate.add_argument("--support", metavar="DIR", help=SUPPORT_HELP)
     add_weights(evaluate)
     evaluate.set_defaults(run=_evaluate)
 
@@ -153,6 +172,12 @@ def build_parser() -> argparse.ArgumentParser:
     add_labels(explain, task=False)
     add_weights(explain)
     explain.set_defaults(run=_explain)
+
+    export = commands.add_parser("export", help="write a model as ONNX")
+    export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    export.add_argument("--out", required=True, metavar="FILE", help="a name that ends in .onnx")
+    add_weights(export)
+    export.set_defaults(run=_export)
 
     demo = commands.add_parser("demo", help="train and predict on a drawn sample of pods")
     demo.add_argument("--work-dir", default="work_dirs/demo", metavar="DIR")

@@ -21,6 +21,7 @@ from sam_peft.registry import DATASETS
 ONE_WAY = Legend("regions", ("target",), (255,))
 _FAIR_SHARE = 0.05  # a good example has at least this share of both the class and the rest
 _MOST_SUPPORT_IMAGES = 20
+_MOST_BANKED_IMAGES = 256
 _WINDOW = 16  # the episodes over which the threshold of difference runs
 
 
@@ -93,7 +94,7 @@ class EpisodeDataset(FewShotDataset):
         shots: Use only this many images for each class, chosen by the seed.
         classes: Train on these classes alone; the others become background.
         views: The size of the bank of augmented views from which episodes are formed. The model
-            encodes each once. With None, or more images than this, every view is new.
+            encodes each once. With None every view is new.
         ways: The most classes in an episode.
         support_views: The most support views of a class in an episode.
         redraws: How often a support view that is too like the query is drawn again.
@@ -116,6 +117,12 @@ class EpisodeDataset(FewShotDataset):
             self.data = align(self.data, _only(self.legend, classes))
             self.legend, kept = self.data.legend, {record.name for record in self.records}
             self.records = [r for r in self.data.splits[self.split] if r.name in kept]
+        if shots is None and views and len(self.records) > max(views, _MOST_BANKED_IMAGES):
+            shots = max(1, max(views, _MOST_BANKED_IMAGES) // len(self.legend.classes))
+            self.notes.append(
+                f"The bank of views has no room for all {len(self.records)} images. To train on "
+                "all, add --cfg-options train_dataloader.dataset.views=None."
+            )
         if shots is not None:
             self._keep_shots(shots, folder.get("held_out", ()))
         self._coverage = class_shares(self.records, len(self.legend.classes))
@@ -138,10 +145,7 @@ class EpisodeDataset(FewShotDataset):
         self.supports = [{records[index].name for index in own} for own in chosen]
         names = set().union(*self.supports) - set(held_out)
         self.records = [record for record in records if record.name in names]
-        if len(self.legend.classes) > 1:
-            self.notes.append(
-                f"--shots {shots} takes that many images for each class: {len(names)} in all."
-            )
+        self.notes.append(f"Images trained on: {shots} for each class, {len(names)} in all.")
 
     def support_images(self) -> Iterator[tuple[Labelled, set[int]]]:
         """The images that the trained model keeps as its support, each with its classes."""
@@ -168,7 +172,7 @@ class EpisodeDataset(FewShotDataset):
 
     @property
     def _variants(self) -> int:
-        return (self.views or 0) // len(self.records) or 1 << 31
+        return max(1, self.views // len(self.records)) if self.views else 1 << 31
 
     def _view(self, index: int, variant: int) -> View:
         if (index, variant) in self._bank:
@@ -176,7 +180,7 @@ class EpisodeDataset(FewShotDataset):
         results = super().__getitem__((index, hash((self.seed, index, variant)) % (1 << 63)))
         thumbnail = cv2.resize(results["img"], (16, 16), interpolation=cv2.INTER_AREA)
         image = torch.from_numpy(results["img"]).movedim(2, 0)
-        key = (index, variant) if len(self.records) <= (self.views or 0) else None
+        key = (index, variant) if self.views else None
         view = View(key, image, results["record"], thumbnail.astype(np.float32))
         if key:
             self._bank[key] = view

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,26 +10,59 @@ import numpy as np
 from mmengine.device import get_device
 from safetensors.torch import save
 
+from sam_peft.datasets.episodes import EpisodeDataset
 from sam_peft.engine.adapter_file import build_model, read_adapter
+from sam_peft.engine.identity import contents
+from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.inference.result import Result
+from sam_peft.models.segmentors.tavp import TAVP
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+# A new support set keeps the trained working scale unless its own is further off than this.
+_SCALE_OCTAVES = 2
 
 
 class Predictor:
     """What `sam_peft.load` returns. `module` is the torch model."""
 
     def __init__(
-        self, path: str | Path, weights: str | None = None, device: str | None = None
+        self,
+        path: str | Path,
+        weights: str | None = None,
+        device: str | None = None,
+        support: str | Path | None = None,
+        cnn_weights: str | None = None,
     ) -> None:
         adapter = read_adapter(path)
         backbone = {"weights": str(weights)} if weights else {}
+        saved = json.dumps(adapter.config).encode() + save(adapter.tensors)
+        self.identity = hashlib.sha256(saved).hexdigest()
+        if cnn_weights and "cnn" in adapter.config:
+            adapter.config["cnn"]["weights"] = str(cnn_weights)
         self.module = build_model(adapter, **backbone).to(device or get_device())
         self.legend, self.notes = self.module.legend, adapter.notes
-        contents = json.dumps(adapter.config).encode() + save(adapter.tensors)
-        self.identity = hashlib.sha256(contents).hexdigest()
+        self._path, self._as_trained = path, (self.identity, self.notes, self.module.scale)
+        if support is not None:
+            self.use_support(support)
+
+    def use_support(self, folder: str | Path) -> None:
+        """From now on segment the classes that are labelled in `folder`. It is encoded once."""
+        if not isinstance(self.module, TAVP):
+            raise UserError(f"{self._path}: --support needs a model trained with --config cdtap.")
+        identity, notes, scale = self._as_trained
+        crop = {"crop": self.module.tiling.size}
+        shown = EpisodeDataset(data_root=str(folder), task="regions", views=None, scale=crop)
+        shape = shown.records[0].shape
+        if abs(np.log2(shown.scale.zoom(shape) / scale.zoom(shape)).mean()) > _SCALE_OCTAVES:
+            scale = shown.scale
+        self.module.use_support(shown.support_images(), shown.legend, scale)
+        self.legend = shown.legend
+        self.notes = [*notes, f"The classes are those of the support set {Path(folder).name}."]
+        both = json.dumps([identity, asdict(self.legend), contents(shown)])
+        self.identity = hashlib.sha256(both.encode()).hexdigest()
 
     def __call__(
         self, image: "str | Path | np.ndarray | Image", scale: float | None = None

@@ -15,11 +15,11 @@ from sam_peft.datasets.episodes import ONE_WAY, Labelled, View, two_sides
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.records import Legend
+from sam_peft.inference.maps import unpadded
 from sam_peft.inference.result import Result
 from sam_peft.models.cdtap.decoder import PromptedDecoder
 from sam_peft.models.cdtap.prototypes import Example, Support, as_tokens, describe, gather
 from sam_peft.models.sam.decoder import STRIDE
-from sam_peft.inference.maps import unpadded
 from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.registry import MODELS, build_part
 
@@ -90,26 +90,26 @@ class TAVP(Segmentor):
         if not self.levels.fitted:  # a model that goes on from another keeps that one's axes
             with self.autocast():
                 self.levels.fit(map(self._pixels, dataset.some_views()))
-        self._keep(self.encode_support(dataset.support_images(), self.legend))
+        self._keep(self.encode_support(dataset.support_images(), self.legend, self.scale))
 
     def use_support(
         self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend, scale: WorkingScale
     ) -> None:
         """From now on segment the classes of `legend`, as `images` show them."""
+        self._keep(self.encode_support(images, legend, scale))
         self.working_scale.copy_(torch.tensor(astuple(scale)))
-        self._keep(self.encode_support(images, legend))
         self.legend = legend
 
     @torch.no_grad()
     def encode_support(
-        self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend
+        self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend, scale: WorkingScale
     ) -> Support:
         """Encode each image once, for the classes that come with it."""
         if self.levels is None:
             raise UserError("This model was trained without the CDTAP branch: it takes no support.")
         classes: list[list[Example]] = [[] for _ in legend.classes]
         for (image, record), labels in images:
-            resized = self.resized(image, None)
+            resized = self.tiling.resize(image, tuple(scale.zoom(image.shape) * image.shape[:2]))
             with self.autocast():
                 maps = self.tiling.blend(resized, self._levels_of_tiles)
             levels = [level.movedim(2, 0) for level in maps]
