@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from sam_peft.inference.export import ExportedPredictor
     from sam_peft.inference.predictor import Predictor
 
 __version__ = "0.1.0"
@@ -15,13 +16,18 @@ def load(
     device: str | None = None,
     support: str | Path | None = None,
     cnn_weights: str | None = None,
-) -> "Predictor":
-    """The model in an adapter file.
+) -> "Predictor | ExportedPredictor":
+    """The model in an adapter file, or in an `.onnx` file that `sam-peft export` wrote.
 
     `weights` is a local file of the base weights, for a machine without a network. `device`
     defaults to CUDA or MPS where there is one. For a CDTAP model, `support` is a labelled folder
     whose classes it is to segment, and `cnn_weights` a local file of its ResNet.
     """
+    if Path(path).suffix.lower() == ".onnx":
+        from sam_peft.inference.export import ExportedPredictor
+
+        return ExportedPredictor(path)
+
     from sam_peft.inference.predictor import Predictor
 
     return Predictor(path, weights, device, support, cnn_weights)

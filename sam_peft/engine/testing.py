@@ -21,7 +21,7 @@ from sam_peft.engine.runner import build_runner
 from sam_peft.engine.training import headline, predictions
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED, score_results
-from sam_peft.inference.predictor import Predictor
+from sam_peft.inference.batch import Model
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
 
 
 def evaluate(
-    model: Predictor, data: str | Path, out: str | Path, labels: str | None = None
+    model: Model, data: str | Path, out: str | Path, labels: str | None = None
 ) -> dict[str, float]:
     """Score `model` on the held-out split of `data`, or on all of a folder without splits."""
     dataset = FewShotDataset(str(data), split="test", labels=labels, legend=asdict(model.legend))
@@ -83,7 +83,7 @@ def evaluate(
         log.info(note)
     which = f"the {dataset.split} split" if len(dataset.data.splits) > 1 else "all images"
     notes = [*model.notes, f"Scored on {which} of {Path(data).resolve().name}."]
-    pairs = predictions(model.module, dataset.records)
+    pairs = predictions(model, dataset.records)
     metrics = score_results(pairs, model.legend, Path(out), title="Evaluation", notes=notes)
     log.info("%s", headline(metrics))
     log.info("Report: %s", Path(out, "report.html"))

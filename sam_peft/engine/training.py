@@ -1,10 +1,11 @@
 """A whole training run: fit, check, score and report."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_main_process
@@ -71,7 +72,7 @@ def train(
         pairs = _fold_predictions(fold_configs, parts)
     elif held_out != "train":
         title = "Test score" if held_out == "test" else "Validation score"
-        pairs = predictions(model, dataset.data.splits[held_out])
+        pairs = predictions(model.segment, dataset.data.splits[held_out])
     else:
         title = "Training score"
         examples = dataset.examples()
@@ -79,7 +80,7 @@ def train(
             f"These are {len(examples)} images that the model was trained on, so new images will score "
             "lower. For an honest score, train with --folds or evaluate on other labelled images."
         )
-        pairs = predictions(model, examples)
+        pairs = predictions(model.segment, examples)
     if not is_main_process():
         return {}
     metrics = score_results(pairs, dataset.legend, config.work_dir, title=title, notes=notes)
@@ -95,9 +96,11 @@ def headline(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.3f}" for name, value in chosen.items())
 
 
-def predictions(model: Segmentor, records: Sequence[Record]) -> Iterator[tuple[Record, Result]]:
+def predictions(
+    segment: Callable[[np.ndarray], Result], records: Sequence[Record]
+) -> Iterator[tuple[Record, Result]]:
     for record in track(records, "Scoring", len(records)):
-        yield record, model.segment(read_image(record.path))
+        yield record, segment(read_image(record.path))
 
 
 def _shortened(config: Config) -> bool:
@@ -124,4 +127,4 @@ def _fold_predictions(
 ) -> Iterator[tuple[Record, Result]]:
     for config, records in zip(configs, held_out, strict=True):
         model = build_model(read_adapter(config.work_dir)).to(get_device())
-        yield from predictions(model, records)
+        yield from predictions(model.segment, records)

@@ -87,19 +87,13 @@ class DSGA(Adapter):
 
     def _propagate(self, nodes: Tensor) -> Tensor:
         """Equations 6 and 7: A Z for (B, N, d), as a weighted sum of each row's few entries."""
-        batch, count, dim = nodes.shape
+        batch, count, _ = nodes.shape
         weights = self.rank_weights()[: count - 1]
         weights = F.pad(weights, (1, 0), value=1.0) / (1 + weights.sum())
         own = torch.arange(batch * count, device=nodes.device).view(batch, count, 1)
         members = torch.cat([own, own[:, :1] + nearest_neighbours(nodes, len(weights) - 1)], 2)
-        members = members.flatten(0, 1)
-        mixed = F.embedding_bag(
-            members,
-            nodes.reshape(-1, dim).to(weights.dtype),
-            mode="sum",
-            per_sample_weights=weights.expand_as(members),
-        )
-        return mixed.to(nodes.dtype)
+        gathered = nodes.flatten(0, 1).index_select(0, members.movedim(2, 0).flatten())
+        return weights.to(nodes.dtype)[None] @ gathered.view(len(weights), -1)
 
     def _pool(self, nodes: Tensor) -> Tensor:
         """Equations 8 to 10, for (B, h, w, d)."""

@@ -109,7 +109,7 @@ class TAVP(Segmentor):
             raise UserError("This model was trained without the CDTAP branch: it takes no support.")
         classes: list[list[Example]] = [[] for _ in legend.classes]
         for (image, record), labels in images:
-            resized = self.tiling.resize(image, tuple(scale.zoom(image.shape) * image.shape[:2]))
+            resized = self.tiling.resize(image, scale.shape(image.shape, None))
             with self.autocast():
                 maps = self.tiling.blend(resized, self._levels_of_tiles)
             levels = [level.movedim(2, 0) for level in maps]

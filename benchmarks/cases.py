@@ -1,0 +1,165 @@
+"""One measurement in Python, in a process of its own: `cases.py NAME ARGUMENT...`."""
+
+import json
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import Timing, best_of, product_rate, share_of_rate
+
+from sam_peft.formats.images import find_images, read_image
+from sam_peft.models.sam.weights import SAMWeights
+from sam_peft.models.segmentors.precision import autocast
+
+CPU = torch.device("cpu")
+
+
+def _precision(asked: str = "auto") -> str:
+    with autocast(CPU, asked):
+        return "bfloat16" if torch.is_autocast_enabled("cpu") else "float32"
+
+
+def _stock():
+    from segment_anything import sam_model_registry
+
+    sam = sam_model_registry["vit_b"]().eval()
+    sam.load_state_dict(SAMWeights("vit_b").tensors)
+    return sam
+
+
+def _encoder(who: str, lora: bool = False, checkpointing: bool = False):
+    """A function from pixels to the embedding."""
+    if who == "segment-anything":
+        return _stock().image_encoder
+    if who == "transformers":
+        from peft import LoraConfig, get_peft_model
+        from transformers import SamModel
+
+        encoder = SamModel.from_pretrained("facebook/sam-vit-base").vision_encoder
+        if lora:
+            encoder = get_peft_model(encoder, LoraConfig(r=8, target_modules=["qkv"])).train()
+        return lambda pixels: encoder(pixels)[0]
+    import sam_peft.plugin  # noqa: F401
+    from sam_peft.models.sam.encoder import SAMBackbone
+
+    adapters = {"lora": {"type": "LoRA"}} if lora else {}
+    backbone = SAMBackbone(adapters=adapters, with_cp=checkpointing)
+    return lambda pixels: backbone(pixels)[-1]
+
+
+def rate(precision: str) -> Timing:
+    return Timing(0, note=f"{product_rate(_precision(precision)) / 1e9:.0f} GFLOP/s")
+
+
+def automatic_masks(image: str) -> Timing:
+    from segment_anything import SamAutomaticMaskGenerator
+
+    generator, pixels = SamAutomaticMaskGenerator(_stock()), read_image(image)
+    return Timing(best_of(1, lambda: generator.generate(pixels)))
+
+
+@torch.no_grad()
+def forward(who: str, precision: str) -> Timing:
+    encode, pixels = _encoder(who), torch.randn(1, 3, 1024, 1024)
+    with autocast(CPU, precision):
+        seconds = best_of(2, lambda: encode(pixels))
+        if who != "ours":
+            return Timing(seconds)
+        return Timing(
+            seconds, share=share_of_rate(lambda: encode(pixels), seconds, _precision(precision))
+        )
+
+
+def backward(who: str, precision: str, mode: str) -> Timing:
+    encode = _encoder(who, mode != "all weights", mode == "LoRA, checkpointing")
+
+    def step() -> None:
+        with autocast(CPU, precision):
+            embedding = encode(torch.randn(1, 3, 1024, 1024))
+        embedding.float().square().mean().backward()
+
+    return Timing(best_of(1, step))
+
+
+def _runner(config: str, data: str, folder: str):
+    from sam_peft.engine.configs import Options, load_config
+    from sam_peft.engine.runner import build_runner
+
+    options = Options(folder, data, cfg_options={"quiet": True})
+    runner = build_runner(load_config(config, options))
+    runner.model.prepare(runner.train_dataloader.dataset)
+    return runner
+
+
+def training_step(config: str, data: str) -> Timing:
+    """Data loading included."""
+    with tempfile.TemporaryDirectory() as folder:
+        runner = _runner(config, data, folder)
+        optimiser = runner.build_optim_wrapper(runner.optim_wrapper)
+
+        def steps(count: int = 8) -> None:
+            for batch in islice(runner.train_dataloader, count):
+                runner.model.train_step(batch, optimiser)
+
+        steps(3)
+        seconds = best_of(2, steps)
+        return Timing(seconds / 8, share=share_of_rate(steps, seconds, _precision()))
+
+
+@torch.no_grad()
+def tile(config: str, data: str) -> Timing:
+    with tempfile.TemporaryDirectory() as folder:
+        model = _runner(config, data, folder).model.eval()
+        tiles = torch.randint(255, (model.tiling.batch, 3, 224, 224), dtype=torch.uint8)
+        with model.autocast():
+            seconds = best_of(6, lambda: model.encode_tiles(tiles))
+            share = share_of_rate(lambda: model.encode_tiles(tiles), seconds, _precision())
+        return Timing(seconds / len(tiles), share=share)
+
+
+def call(adapter: str, images: str, most: str = "4") -> Timing:
+    """`model(image)`, for each image."""
+    import sam_peft
+
+    model, paths = sam_peft.load(adapter), [path for path, _ in find_images([images])][: int(most)]
+    model(np.zeros((64, 64, 3), np.uint8))
+    counts: list[int] = []
+    seconds = best_of(1, lambda: counts.extend(model(path).count for path in paths))
+    return Timing(seconds / len(paths), note=f"{sum(counts)} found in {len(paths)}")
+
+
+def after_the_encoder(adapter: str, image: str) -> Timing:
+    """All of `predict_images` but the backbone's time."""
+    import sam_peft
+    from sam_peft.inference.batch import predict_images
+
+    model, marks = sam_peft.load(adapter), []
+    count = model(image).count
+    model.module.backbone.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
+    model.module.backbone.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
+    with tempfile.TemporaryDirectory() as out:
+        whole = best_of(1, lambda: predict_images(model, [image], Path(out, "out")))
+    rest = whole - sum(marks)
+    return Timing(rest, note=f"{rest / whole:.0%} of the whole; {count} objects")
+
+
+def scoring(data: str) -> Timing:
+    """All metrics and the report, for labels scored against themselves."""
+    from sam_peft.evaluation.scoring import score_results
+    from sam_peft.formats.folders import read_data
+    from sam_peft.inference.result import Result
+
+    read, blank = read_data(data), np.zeros((64, 64), np.uint8)
+    records = read.splits["train"]
+    pairs = [(one, Result(read.legend, one.shape, one.instances, blank)) for one in records]
+    with tempfile.TemporaryDirectory() as out:
+        return Timing(best_of(1, lambda: score_results(pairs, read.legend, out, title="Score")))
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(globals()[sys.argv[1]](*sys.argv[2:]))))

@@ -1,0 +1,62 @@
+"""Timing a function or a command."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass
+class Timing:
+    """`share` is the work's matrix products over what the machine does in the same time."""
+
+    seconds: float
+    gib: float | None = None
+    share: float | None = None
+    note: str = ""
+
+
+def best_of(times: int, work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(times))
+
+
+def command(*arguments: object, environment: dict[str, str] | None = None) -> Timing:
+    """Run Python with `arguments`. The note is what it printed."""
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | (environment or {}),
+    )
+    printed = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {' '.join(map(str, arguments))}")
+    gib = usage.ru_maxrss / (1 << (30 if sys.platform == "darwin" else 20))
+    return Timing(time.perf_counter() - start, gib, note=printed)
+
+
+@cache
+def product_rate(precision: str) -> float:
+    """FLOP/s of a large matrix product."""
+    import torch
+
+    a, b = (torch.randn(n, 768).to(getattr(torch, precision)) for n in (1024, 3072))
+    return 2 * 1024 * 768 * 3072 / best_of(20, lambda: torch.nn.functional.linear(a, b))
+
+
+def share_of_rate(work: Callable[[], object], seconds: float, precision: str) -> float:
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops() / seconds / product_rate(precision)
