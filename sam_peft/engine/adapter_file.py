@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from mmengine.runner import CheckpointLoader
 from safetensors import SafetensorError, safe_open
@@ -13,18 +13,21 @@ from torch import Tensor
 
 import sam_peft
 from sam_peft.datasets.annotations import class_meta
+from sam_peft.engine.vetting import Allowance, config_fault, state_fault
 from sam_peft.errors import UserError
 from sam_peft.formats.atomic import atomic_path
-from sam_peft.formats.records import legend_from
+from sam_peft.formats.records import Task, legend_from
 from sam_peft.models.segmentors.base import Segmentor
-from sam_peft.registry import MODELS, SCOPE, build_part
+from sam_peft.registry import build_part
 
 FORMAT_VERSION = 1
 FILE_NAME = "adapter.safetensors"
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError)
 
 
 @dataclass
 class AdapterFile:
+    path: Path
     config: dict[str, Any]
     tensors: dict[str, Tensor]
     notes: list[str]
@@ -54,50 +57,53 @@ def write_adapter(
         partial.write_bytes(save(tensors, metadata))
 
 
-def _refuse_unknown_parts(config: Any, path: Path) -> None:
-    """MMEngine imports any dotted name that it is given as a type or a scope."""
-    if isinstance(config, dict):
-        name = str(config.get("type", "SAMBackbone")).removeprefix(f"{SCOPE}.")
-        if name not in MODELS.module_dict or "_scope_" in config:
-            raise UserError(f"{path}: {config.get('_scope_', name)} is not a registered part.")
-        config = list(config.values())
-    for part in config if isinstance(config, list) else ():
-        _refuse_unknown_parts(part, path)
+def _texts(values: Any) -> list[str]:
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise ValueError("a list of texts holds something else")
+    return values
+
+
+def _parse(path: Path) -> AdapterFile:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != "sam_peft":
+            raise UserError(f"{path}: not an adapter file of sam_peft.")
+        if (version := int(metadata["format_version"])) > FORMAT_VERSION:
+            raise UserError(
+                f"{path}: format {version} is newer than this sam_peft reads ({FORMAT_VERSION}). "
+                "Upgrade sam_peft."
+            )
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    config, notes = json.loads(metadata["model"]), _texts(json.loads(metadata["notes"]))
+    legend = legend_from(config["legend"])
+    if legend.task not in get_args(Task) or not _texts(config["legend"]["classes"]):
+        raise ValueError("its legend has no task or no classes")
+    if fault := config_fault(config) or state_fault(tensors):
+        raise UserError(f"{path}: refused, because {fault}.")
+    return AdapterFile(path, config, tensors, notes, json.loads(metadata.get("run", "null")))
 
 
 def read_adapter(path: str | Path) -> AdapterFile:
-    """The contents of an adapter file, or of the one in a work folder."""
+    """The vetted contents of an adapter file, or of the one in a work folder."""
     path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not path.is_file():
         raise UserError(f"{path}: no such model file.")
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != "sam_peft":
-                raise UserError(f"{path}: not an adapter file of sam_peft.")
-            if int(metadata["format_version"]) > FORMAT_VERSION:
-                raise UserError(
-                    f"{path}: format {metadata['format_version']} is newer than this sam_peft "
-                    f"reads ({FORMAT_VERSION}). Upgrade sam_peft."
-                )
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        adapter = AdapterFile(json.loads(metadata["model"]), tensors, json.loads(metadata["notes"]))
-        adapter.run = json.loads(metadata.get("run", "null"))
-    except (SafetensorError, KeyError, ValueError) as error:
+        return _parse(path)
+    except (SafetensorError, *_MALFORMED) as error:
         raise UserError(f"{path}: damaged, cut short or not an adapter file ({error}).") from error
-    MODELS.import_from_location()
-    _refuse_unknown_parts(adapter.config, path)
-    return adapter
 
 
 def build_model(adapter: AdapterFile, **backbone: Any) -> Segmentor:
     """The saved model, ready to predict. `backbone` overrides fields such as `weights`."""
     try:
         config = {**adapter.config, "backbone": {**adapter.config["backbone"], **backbone}}
-        model = build_part(config)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"The adapter file's model cannot be built: {error}") from error
-    model.load_state_dict(adapter.tensors)
+        with Allowance(adapter.path):
+            model = build_part(config)
+        model.load_state_dict(adapter.tensors)
+    except _MALFORMED as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{adapter.path}: its model cannot be built: {cause}") from error
     return model.eval()
 
 

@@ -37,6 +37,8 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
     `overwrite=True`, and a run resumes only from itself.
     """
 
+    file_backend: Any
+
     def before_run(self, runner: Runner) -> None:
         if not isinstance(runner._train_loop, BaseLoop):
             return  # a test
@@ -55,11 +57,10 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         """The file to go on from, or None for a fresh run."""
         folder, overwrite = Path(runner.work_dir), runner.cfg.get("overwrite")
         found = self._earlier_run(folder) if runner._resume else None
-        if found is None or found[0].parent != folder:
-            if not overwrite:
-                refuse_finished(folder)
-            if found is None:
-                return None
+        if not overwrite and (found is None or found[0] == Path(self._load_from or "").absolute()):
+            refuse_finished(folder)
+        if found is None:
+            return None
         path, earlier = found
         if earlier is None:
             conflict: str | None = "it is damaged, or no training run of sam_peft wrote it"
@@ -185,7 +186,8 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
     def _save_best_checkpoint(self, runner: Runner, metrics: dict[str, Any]) -> None:
         """As MMEngine does, but the old best goes only when the new one is written."""
         doomed: list[str] = []
-        backend, self.file_backend = self.file_backend, type(self.file_backend)()
+        backend = self.file_backend
+        self.file_backend = type(backend)()
         self.file_backend.remove = doomed.append
         super()._save_best_checkpoint(runner, metrics)
         self.file_backend = backend

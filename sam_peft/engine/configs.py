@@ -21,9 +21,9 @@ from sam_peft.registry import DATASETS, MODELS, SCOPE
 DEFAULT_CONFIG = "dsga_lora"
 # What building a part from wrong settings raises.
 CONFIG_ERRORS = (TypeError, KeyError, ValueError, AssertionError, AttributeError, IndexError)
-_TOP_LEVEL = {"quiet", "must_learn", "overwrite", "custom_imports", "runner_type", "compile", "sync_bn"}
+_TOP_LEVEL = {"quiet", "must_learn", "overwrite", "custom_imports", "runner_type", "compile"}
 _TOP_LEVEL |= {"model_wrapper_cfg", "find_unused_parameters", "activation_checkpointing"}
-_TOP_LEVEL |= {"efficient_conv_bn_eval", *inspect.signature(Runner).parameters}
+_TOP_LEVEL |= {"sync_bn", "efficient_conv_bn_eval", *inspect.signature(Runner).parameters}
 
 
 def find_config(name: str | Path) -> Path:
@@ -106,6 +106,10 @@ def _check_overrides(config: Config, overrides: Mapping[str, Any]) -> None:
             raise UserError(f"--cfg-options: there is no setting {key}.{advice}")
         if type(known.get(key)) in (int, float) and isinstance(value, str):
             raise UserError(f"--cfg-options: {key} takes a number, not '{value}'.")
+        table, _, name = key.rpartition(".")
+        grouped = str(known.get("optim_wrapper.constructor")).endswith("RateGroups")
+        if grouped and table == "optim_wrapper.paramwise_cfg" and key not in known:
+            config.optim_wrapper.required = [*config.optim_wrapper.get("required", ()), name]
         if key in ("train_cfg.max_iters", "train_cfg.max_epochs") and not (value or 0) > 0:
             raise UserError(f"--cfg-options: {key} must be 1 or more, not {value}.")
 

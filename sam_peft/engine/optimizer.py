@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper, _ParamScheduler
 from torch import nn
 
+from sam_peft.errors import UserError
 from sam_peft.registry import (
     OPTIM_WRAPPER_CONSTRUCTORS,
     OPTIM_WRAPPERS,
@@ -21,13 +21,17 @@ class RateGroups:
 
     `paramwise_cfg` maps a module's name, such as `lora` or `decoder`, to its learning rate. The
     innermost name on a parameter's path decides; with none, the optimiser's own rate holds.
+    Recipes share their rates, so a name need match nothing unless the wrapper's config lists it
+    in `required`.
     """
 
     def __init__(self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict | None = None):
         self.config, self.rates = dict(optim_wrapper_cfg), paramwise_cfg or {}
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
-        model = model.module if is_model_wrapper(model) else model
+        names = {name for path, _ in model.named_parameters() for name in path.split(".")}
+        if unknown := set(self.config.pop("required", ())) - names:
+            raise UserError(f"paramwise_cfg: the model has no module named {min(unknown)}.")
         optimizer = dict(self.config.pop("optimizer"))
         groups: dict[float, list[nn.Parameter]] = {}
         for path, parameter in model.named_parameters():

@@ -19,10 +19,11 @@ from torch import nn
 from sam_peft.engine.configs import CONFIG_ERRORS, building, wrong_config
 from sam_peft.engine.distributed import check_launched, join_on_cpu
 from sam_peft.engine.hooks import ClosingHook
+from sam_peft.engine.vetting import Allowance
 from sam_peft.formats.atomic import write_text
 from sam_peft.registry import RUNNERS
 
-_ONE_RUN_ONLY = "overwrite", "resume", "experiment_name"
+_ONE_RUN_ONLY = "overwrite", "resume", "must_learn", "experiment_name"
 _serial = itertools.count(1)
 
 
@@ -37,6 +38,14 @@ class SafeRunner(Runner):
             if get_device() == "cpu":
                 join_on_cpu(self.launcher)
         super().setup_env(env_cfg)
+
+    def build_model(self, model: nn.Module | dict) -> nn.Module:
+        """A test may have taken the model's config from the adapter file that it loads."""
+        source = Path(self._load_from or "")
+        if source.suffix != ".safetensors" or not source.is_file():
+            return super().build_model(model)
+        with Allowance(source):
+            return super().build_model(model)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.distributed and get_device() == "cpu":
@@ -97,9 +106,11 @@ class SafeRunner(Runner):
 def build_runner(config: Config) -> Runner:
     """The runner of `config`, with safe checkpoints also where it asks for MMEngine's own."""
     config = deepcopy(config)
-    # MMEngine finds a run's log and messages by its name, which holds the time in seconds only.
+    # MMEngine finds a run's log, messages and visualiser by name, which two runs could share.
     name = config.get("experiment_name") or Path(config.filename or "run").stem
     config.experiment_name = f"{name}_{next(_serial)}"
+    if config.get("visualizer"):
+        config.visualizer.name = config.experiment_name
     hook = (config.get("default_hooks") or {}).get("checkpoint") or {}
     if hook.get("type") == "CheckpointHook" and "://" not in str(hook.get("out_dir")):
         config.merge_from_dict({"default_hooks.checkpoint.type": "sam_peft.SafeCheckpointHook"})

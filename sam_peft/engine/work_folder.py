@@ -43,8 +43,11 @@ def last_checkpoint(folder: Path) -> Checkpoint | None:
     if not (folder / POINTER).is_file():
         return None
     written = Path((folder / POINTER).read_text(encoding="utf-8").strip())
-    found = [path for path in (folder / written.name, folder / written) if path.is_file()]
-    return read_checkpoint(found[0]) if found else None
+    path = folder / written.name
+    # The hook's `out_dir` puts it elsewhere; but a copied folder must not use its original's.
+    if not path.is_file() and not (folder / written).with_name(POINTER).exists():
+        path = folder / written
+    return read_checkpoint(path) if path.is_file() else None
 
 
 def numbered(folder: Path, template: str) -> dict[int, Path]:
