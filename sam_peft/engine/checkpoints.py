@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from mmengine.dist import all_reduce, is_main_process, master_only
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
@@ -56,6 +57,10 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
     def _choose_start(self, runner: Runner) -> Path | None:
         """The file to go on from, or None for a fresh run."""
         folder, overwrite = Path(runner.work_dir), runner.cfg.get("overwrite")
+        try:
+            self.opened.enter_context(FileLock(folder / ".training.lock", timeout=0))
+        except Timeout as error:
+            raise UserError(f"{folder}: another training is running in it.") from error
         found = self._earlier_run(folder) if runner._resume else None
         if not overwrite and (found is None or found[0] == Path(self._load_from or "").absolute()):
             refuse_finished(folder)
@@ -151,7 +156,6 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
             self._save(runner, epochs, steps)
         if stopping:
             Ranks().gather(None)  # a launcher ends every rank once one has left
-            self.close()
             tell(runner, f"Saved step {steps}. Go on with the same command and --resume.")
             raise KeyboardInterrupt
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -48,6 +49,8 @@ class SafeRunner(Runner):
             return super().build_model(model)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return model.to(get_device())  # torch refuses to distribute it
         if self.distributed and get_device() == "cpu":
             model_wrapper_cfg = {"device_ids": None} | dict(
                 model_wrapper_cfg
@@ -64,6 +67,17 @@ class SafeRunner(Runner):
             if self.cfg.get("quiet") and not isinstance(handler, logging.FileHandler):
                 handler.setLevel(logging.ERROR)
         return logger
+
+    def _log_env(self, env_cfg: dict) -> None:
+        """MMEngine asks a shell for the compiler's version, which complains if there is none."""
+        terminal = os.dup(2)
+        try:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+            super()._log_env(env_cfg)
+        finally:
+            os.dup2(terminal, 2)
+            os.close(terminal)
 
     def load_or_resume(self) -> None:
         with redirect_stdout(None if self.cfg.get("quiet") else sys.stdout):  # its loader prints
