@@ -19,6 +19,7 @@ class BuildWithConfigs(build_py):
             shutil.rmtree(target, ignore_errors=True)
             for name in "configs", "tools":
                 shutil.copytree(HERE / name, target / name, ignore=skip)
+            shutil.copy(HERE / "model-index.yml", target)
 
 
 setup(

@@ -11,9 +11,7 @@ def main() -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT")
     parser.add_argument("--data", metavar="DIR", help="a labelled folder or an annotation file")
     parser.add_argument("--work-dir", metavar="DIR", help="by default work_dirs/CONFIG")
-    parser.add_argument(
-        "--out", metavar="FILE", help="write the predictions: of our models, as COCO"
-    )
+    parser.add_argument("--out", metavar="FILE", help="write the predictions (ours as COCO)")
     parser.add_argument("--show-dir", metavar="DIR", help="write an overlay of each image")
     parser.add_argument("--show", action="store_true", help="show each overlay in a window")
     parser.add_argument("--wait-time", type=float, default=2, metavar="SECONDS", help="of --show")

@@ -3,6 +3,7 @@ _base_ = ["decoder_only.py"]
 
 model = dict(
     fusion=None,
+    threshold_range=None,
     foreground_head=dict(trainable=False),
     instance_head=dict(
         trainable=False, spotlight=False, sampler=dict(_delete_=True, type="GridPrompts")

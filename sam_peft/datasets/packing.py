@@ -36,8 +36,8 @@ def coco_instances(record: Record, first: int = 0) -> list[dict[str, Any]]:
     ]
 
 
-# mmdet's `DetInferencer` looks for the second name in a pipeline.
-@TRANSFORMS.register_module(["LoadImage", "LoadImageFromFile"])
+# The other names are those that `DetInferencer` looks for and `inference_model` puts in a pipeline.
+@TRANSFORMS.register_module(["LoadImage", "LoadImageFromFile", "LoadImageFromNDArray"])
 class LoadImage:
     """Sets `img` (BGR) from `img_path`, upright and in 8 bits, unless it is already an array."""
 

@@ -83,6 +83,8 @@ def save_predictions(config: Config, out: str) -> None:
     metrics = listed_metrics(config)
     if config.get("default_scope") == "mmdet":
         metrics.append({"type": "DumpDetResults", "out_file_path": out})
+    elif any(Path(out).glob("*.png")):
+        raise UserError(f"{out} holds PNG files, which predictions could replace. Give another.")
     else:
         metrics[0]["output_dir"] = out
     config.test_evaluator = metrics

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sam_peft.inference.maps import unpadded
 from sam_peft.models.sam.decoder import STRIDE
 from sam_peft.models.sam.encoder import PATCH
-from sam_peft.models.segmentors.base import unpadded
 
 
 def _tile_cam(model: Any, tile: Tensor) -> Tensor:
