@@ -46,7 +46,7 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         self._run, self._load_from = identify(runner), runner._load_from
         runner.message_hub.update_info("run_identity", asdict(self._run), resumed=False)
         start = Ranks().on_first(lambda: self._choose_start(runner))
-        self._fresh, self._due, self._stopping = start is None, False, False
+        self._fresh, self._due = start is None, False
         runner._resume = start is not None and start.name != FILE_NAME
         if start is not None:
             runner._load_from = str(start)
@@ -106,8 +106,9 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         else:
             tell(runner, f"All {runner.max_iters} steps are done already.")
         if is_main_process():
-            for partial in Path(runner.work_dir).glob(".partial-*"):
+            for partial in filter(Path.is_file, Path(runner.work_dir).glob(".partial-*")):
                 partial.unlink()
+        self._stopping = runner.iter >= runner.max_iters  # with nothing to save, stop at once
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM:
                 before = signal.signal(number, self._ask_to_stop)
@@ -158,6 +159,7 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
             Ranks().gather(None)  # a launcher ends every rank once one has left
             tell(runner, f"Saved step {steps}. Go on with the same command and --resume.")
             raise KeyboardInterrupt
+        self._stopping |= steps >= runner.max_iters
 
     @master_only
     def _save(self, runner: Runner, epochs: int, steps: int) -> None:

@@ -14,7 +14,7 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
-from sam_peft.engine.adapter_file import FILE_NAME, write_adapter
+from sam_peft.engine.adapter_file import FILE_NAME, read_adapter, write_adapter
 from sam_peft.engine.vetting import config_fault, state_fault
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
@@ -103,6 +103,9 @@ class AdapterHook(Hook):
     def _finish(self, runner: Runner) -> None:
         """Check the model, and only then let it replace an earlier one."""
         model, dataset = unwrapped(runner).eval(), runner.train_dataloader.dataset
+        folder, run = Path(runner.work_dir), runner.message_hub.get_info("run_identity")
+        if runner.iter == self._first_step and _take_if_written(model, folder, run):
+            return
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise UserError("Training diverged in its last step. Lower the learning rates.")
         examples = dataset.examples()
@@ -115,11 +118,22 @@ class AdapterHook(Hook):
                     "Check the labels with `sam-peft inspect DATA --out DIR`."
                 )
             tell(runner, f"{finding}. It needs more steps.", logging.WARNING)
-        folder, run = Path(runner.work_dir), runner.message_hub.get_info("run_identity")
         write_adapter(folder / FILE_NAME, model, runner.cfg.model.to_dict(), dataset.notes, run)
-        if runner.iter > self._first_step:
-            for score_of_earlier_model in "metrics.json", "report.html":
-                (folder / score_of_earlier_model).unlink(missing_ok=True)
+        for score_of_earlier_model in "metrics.json", "report.html":
+            (folder / score_of_earlier_model).unlink(missing_ok=True)
+
+
+def _take_if_written(model: torch.nn.Module, folder: Path, run: Any) -> bool:
+    """If the folder's adapter file is this very model, finished, load it."""
+    try:
+        saved = read_adapter(folder)
+    except UserError:
+        return False
+    trained = [(name, one.cpu()) for name, one in model.named_parameters() if one.requires_grad]
+    if saved.run != run or not all(torch.equal(saved.tensors[name], one) for name, one in trained):
+        return False
+    model.load_state_dict(saved.tensors)
+    return True
 
 
 @HOOKS.register_module()

@@ -31,11 +31,12 @@ class RunIdentity:
 
 
 def identify(runner: Runner) -> RunIdentity:
-    config = runner.cfg.to_dict()
+    config, buffers = runner.cfg.to_dict(), runner.model.named_buffers()
     parts = {
         "seed": config.get("randomness", {}).get("seed"),
         "shots": config.get("train_dataloader", {}).get("dataset", {}).get("shots"),
         "training images or labels": contents(runner.train_dataloader.dataset),
+        "base weights": [one.tolist() for name, one in buffers if name.endswith("identity")],
         "model config": _essentials(config.get("model")),
         "data pipeline": _essentials(config.get("train_dataloader")),
         "optimiser": [config.get("optim_wrapper"), config.get("param_scheduler")],
@@ -46,7 +47,7 @@ def identify(runner: Runner) -> RunIdentity:
 
 
 def _essentials(config: Any) -> Any:
-    """`config` less what is incidental. The model itself checks its base weights."""
+    """`config` less what is incidental. Base weights count by their digest, not their path."""
     if isinstance(config, Mapping):
         return {
             str(key): _essentials(value)

@@ -77,8 +77,9 @@ def train(
         title = "Training score"
         examples = dataset.examples()
         notes.append(
-            f"These are {len(examples)} images that the model was trained on, so new images will score "
-            "lower. For an honest score, train with --folds or evaluate on other labelled images."
+            f"These are {len(examples)} images that the model was trained on, so new images will "
+            "score lower. For an honest score, train with --folds or evaluate on other labelled "
+            "images."
         )
         pairs = predictions(model.segment, examples)
     if not is_main_process():

@@ -42,7 +42,9 @@ def test_a_quiet_run_shows_our_notes_and_logs_the_rest(command, tmp_path, capsys
     assert command() == 1
     assert "holds a finished model" in capsys.readouterr().err
     (tmp_path / "run/metrics.json").unlink()
+    written = (tmp_path / "run/adapter.safetensors").stat().st_mtime_ns
     assert command("--resume") == 0
+    assert (tmp_path / "run/adapter.safetensors").stat().st_mtime_ns == written
     assert "done already" in capsys.readouterr().err
     assert (tmp_path / "run/metrics.json").exists()
 
