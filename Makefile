@@ -2,20 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint check-wheel
 
 setup: .venv/.installed
 
 demo: setup
-	$(BIN)/sam-peft demo
+	$(BIN)/sam-peft demo $(ARGS)
 
 test: .venv/.tests-installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/.tests-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check-wheel: .venv/.tests-installed
+	.ci/check-wheel
 
 # MMEngine requires the OpenCV build that needs libGL. Where it cannot load, swap it.
 define mend-opencv

@@ -2,8 +2,8 @@
 
 The kept file stands for users' files, so it is never made again once format 1 is released:
 
-    python -m tests.engine.format_1 adapter
-    python -m tests.engine.format_1 weights FILE
+    python tests/engine/format_1.py adapter
+    python tests/engine/format_1.py weights FILE
 """
 
 import json
