@@ -78,8 +78,13 @@ def trained(tiny_sam, discs, tmp_path_factory) -> Path:
     from sam_peft.engine.training import train
 
     folder = tmp_path_factory.mktemp("trained")
-    quick = {"train_cfg.max_iters": 250, "optim_wrapper.paramwise_cfg.decoder": 2e-3}
-    quick |= {"model.precision": "float32"}
+    rates = {"decoder": 3e-3, "fusion": 1e-2, "kernels": 1e-2, "detail_kernel": 1e-2}
+    quick = {
+        "train_cfg.max_iters": 150,
+        "optim_wrapper.paramwise_cfg": rates | {"spotlight": 0.1},
+        "train_dataloader.dataset.pipeline": [{"type": "RandomCrop"}, {"type": "PackTargets"}],
+        "model.precision": "float32",
+    }
     train(DEFAULT_CONFIG, Options(folder, discs, weights=tiny_sam, cfg_options=quick))
     return folder
 
@@ -94,3 +99,23 @@ def tiny_resnet(tmp_path_factory) -> str:
     path = tmp_path_factory.mktemp("weights") / "resnet.pth"
     torch.save(ResNet(BasicBlock, [1, 1, 1, 1]).state_dict(), path)
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def fields(tmp_path_factory) -> Path:
+    """Maps of three coloured kinds of land with no background: masks in train/ and test/."""
+    import cv2
+    import numpy as np
+
+    root, rng = tmp_path_factory.mktemp("fields"), np.random.default_rng(0)
+    colours = np.array([(40, 170, 40), (40, 60, 200), (200, 110, 40)])
+    (root / "classes.txt").write_text("grass\nsoil\nwater\n")
+    for split, count in ("train", 4), ("test", 3):
+        for index in range(count):
+            mask = rng.permutation([0, 1, 2, index % 3]).reshape(2, 2).repeat(48, 0).repeat(48, 1)
+            image = colours[mask] + rng.integers(-30, 30, (96, 96, 3))
+            for kind, pixels in ("images", image), ("masks", mask):
+                path = root / split / kind / f"{split}{index}.png"
+                path.parent.mkdir(parents=True, exist_ok=True)
+                cv2.imwrite(str(path), pixels.astype(np.uint8))
+    return root

@@ -1,7 +1,77 @@
+"""The main job through the commands, with the tiny SAM."""
+
+import csv
 import json
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+from pycocotools.coco import COCO
+
+import sam_peft
+from sam_peft.cli import main
+from sam_peft.formats.folders import read_data
 
 
-def test_training_learns(trained):
-    metrics = json.loads((trained / "metrics.json").read_text())
-    print(metrics)
-    assert metrics["objects/AP50"] > 0.9
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def test_training_learns_and_reports(trained):
+    assert json.loads((trained / "metrics.json").read_text())["objects/AP50"] > 0.9
+    assert "Test score" in (trained / "report.html").read_text()
+
+
+def test_predict_writes_the_counts_and_goes_past_a_broken_image(trained, discs, tmp_path, capsys):
+    (tmp_path / "broken.jpg").write_bytes(b"no image")
+    model, out = trained / "adapter.safetensors", tmp_path / "out"
+    assert run("predict", model, discs / "test", tmp_path / "broken.jpg", "--out", out) == 1
+    assert "broken.jpg" in capsys.readouterr().err
+    with (out / "counts.csv").open(encoding="utf-8-sig") as file:
+        rows = [(row["image"], row["class"], row["count"]) for row in csv.DictReader(file)]
+    assert [(name[-9:], *rest) for name, *rest in rows] == [
+        (f"test{i}.png", "disc", str(5 + i)) for i in range(3)
+    ]
+    assert len(COCO(out / "annotations.json").anns) == 18
+
+
+def test_predictions_can_be_mended_and_trained_on(trained, discs, tiny_sam, tmp_path):
+    model, out = trained / "adapter.safetensors", tmp_path / "out"
+    assert run("predict", model, discs / "test", "--out", out, "--labelme") == 0
+    for record in read_data(out / "labelme").splits["train"]:
+        drawn = sorted(np.asarray(one.mask).tobytes() for one in record.instances)
+        assert drawn == sorted(
+            np.asarray(m).tobytes() for m in sam_peft.load(model)(record.path).masks
+        )
+    quick = "--weights", tiny_sam, "--cfg-options", "train_cfg.max_iters=2"
+    assert run("train", out / "labelme", "--work-dir", tmp_path / "again", *quick) == 0
+    assert "Training score" in (tmp_path / "again" / "report.html").read_text()
+
+
+@pytest.mark.parametrize("values", [(0, 255), (0, 1, 2)])
+def test_regions_keep_the_values_of_their_masks(tiny_sam, tmp_path, values):
+    truth = np.repeat(np.array(values, np.uint8), 240 // len(values))[None].repeat(200, 0)
+    colours = np.array([(20, 20, 20), (230, 60, 60), (60, 60, 230)], np.uint8)
+    for folder, pixels in ("masks", truth), ("images", colours[np.searchsorted(values, truth)]):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+        cv2.imwrite(str(tmp_path / "data" / folder / "a.png"), pixels)
+    quick = "--cfg-options", "train_cfg.max_iters=80", "model.precision=float32"
+    work, out = tmp_path / "work", tmp_path / "out"
+    assert run("train", tmp_path / "data", "--work-dir", work, "--weights", tiny_sam, *quick) == 0
+    assert run("predict", work, tmp_path / "data" / "images", "--out", out) == 0
+    assert (cv2.imread(str(out / "masks" / "a.png"), 0) == truth).mean() > 0.93
+
+
+def test_a_mistake_gets_a_line_and_no_traceback(tmp_path, capsys):
+    assert run("train", tmp_path / "nowhere", "--work-dir", tmp_path / "work") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "nowhere" in line
+
+
+def test_inspect_imports_no_torch(discs):
+    script = "import sys; from sam_peft.cli import main; main(); sys.exit('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, "inspect", discs], capture_output=True)
+    assert done.returncode == 0
+    assert b"disc" in done.stdout

@@ -4,15 +4,16 @@ model = dict(
     legend=dict(task="objects", classes=["pod"]),
     backbone=dict(type="SAMBackbone", weights="vit_b", adapters=dict()),
     fusion=dict(type="MultiLevelFusion"),
-    foreground_head=dict(type="ForegroundHead", loss=dict(type="CombinedLoss")),
+    foreground_head=dict(type="ForegroundHead", fresh=True, loss=dict(type="CombinedLoss")),
     instance_head=dict(
         type="InstanceHead",
+        gain=0.25,
         sampler=dict(type="PeakPrompts"),
         suppression=dict(type="MaskSuppression"),
         loss=dict(type="CombinedLoss"),
     ),
     tiling=dict(size=224, overlap=16),
     score_threshold=0.5,
-    threshold_range=(0.35, 0.65),
+    threshold_range=(0.35, 0.55),
     second_look=(0.6, 1.35),
 )

@@ -1,9 +1,11 @@
-train_cfg = dict(type="IterBasedTrainLoop", max_iters=800)
+train_cfg = dict(type="IterBasedTrainLoop", max_iters=700)
 optim_wrapper = dict(
     type="OptimWrapper",
     constructor="RateGroups",
     optimizer=dict(type="AdamW", lr=1.5e-4, betas=(0.9, 0.99), weight_decay=1e-4, fused=True),
-    paramwise_cfg=dict(lora=1e-3, decoder=3e-4, fusion=1e-3, offsets=1e-3, spotlight=3e-3),
+    paramwise_cfg=dict(
+        lora=1e-3, decoder=2e-4, fusion=1e-3, kernels=5e-4, detail_kernel=5e-4, spotlight=3e-3
+    ),
     clip_grad=dict(max_norm=1.0, foreach=True),
 )
 param_scheduler = dict(type="WarmCosine", by_epoch=False)

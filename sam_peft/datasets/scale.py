@@ -28,6 +28,10 @@ class WorkingScale:
     largest: float = 32.0
     frame: float = 1024.0
 
+    def is_usual(self, size: float) -> bool:
+        """Whether an image whose objects have this root area is like some training image."""
+        return self.smallest / 1.5 < size < self.largest * 1.5
+
     def zoom(self, shape: Sequence[int]) -> np.ndarray:
         """The enlargement (y, x) of an image of `shape`."""
         return self.side / np.array(shape[:2]) if self.side else np.full(2, self.factor)

@@ -62,21 +62,40 @@ class Finder:
         if trained.side:
             return result
         asked = used = scale or 1
-        framing = trained.frame / np.sqrt(image.shape[0] * image.shape[1])
+        framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
         if usual and scale is None and not 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
             # Either a wider or narrower view, or another resolution: see which finds more.
-            other = self._look(image, min(framing, 8))
-            if len(_likely(other)) >= 3 and sum(_likely(other)) > 2 * sum(_likely(result)):
-                result, used = other, min(framing, 8)
+            other = self._look(image, framing)
+            areas = _likely(other)
+            if (
+                len(areas) >= 3
+                and sum(areas) > 2 * sum(_likely(result))
+                and trained.is_usual(typical_size(areas) * framing)
+            ):
+                result, used = other, framing
         if not _likely(result):
             return result
         size = typical_size(_likely(result))
         if usual and not usual[0] < size * used / trained.size < usual[1]:
-            result = self._look(image, float(np.clip(trained.size / size, used / 8, used * 2)))
+            result = self._look_again(
+                image, np.clip(trained.size / size, used / 8, used * 2), result
+            )
             size = typical_size(_likely(result) or [size**2])
-        if not trained.smallest / 1.5 < size * asked < trained.largest * 1.5:
+        if not trained.is_usual(size * asked):
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result
+
+    def _look_again(self, image: np.ndarray, scale: float, first: Result) -> Result:
+        """The objects at `scale`, and the surest of `first` that are too small to show there."""
+        assert self.objects is not None
+        second = self._look(image, scale)
+        sure = np.median([one.score for one in first.instances if one.score > _LIKELY])
+        tiny = (0.4 * self.scale.size / scale) ** 2
+        both = second.instances + [
+            one for one in first.instances if one.mask.area < tiny and one.score >= 0.95 * sure
+        ]
+        kept = [both[index] for index in self.objects.suppression([one.mask for one in both])]
+        return replace(second, instances=sorted(kept, key=lambda instance: -instance.score))
 
     def _look(self, image: np.ndarray, scale: float | None) -> Result:
         """The objects that one pass at one scale finds."""

@@ -29,7 +29,7 @@ def test_real_encoder_and_decoder_equal_stock(real):
     embedding = stock.image_encoder(pixels)
     assert (backbone(pixels)[-1] - embedding).abs().max() < 1e-4
 
-    decoder = SAMDecoder(backbone.weights)
+    decoder = SAMDecoder(backbone.weights, pixel_scale=True)
     points = torch.tensor([[100.0, 700.0], [512.0, 30.0]])
     for given in points, None:
         clicks = None if given is None else (given[:, None], torch.ones(2, 1))
@@ -48,7 +48,7 @@ def test_real_weights_segment_a_disc(real):
     backbone, _ = real
     y, x = torch.meshgrid(torch.arange(224), torch.arange(224), indexing="ij")
     disc = (x - 90) ** 2 + (y - 130) ** 2 < 50**2
-    decoder = SAMDecoder(backbone.weights)
+    decoder = SAMDecoder(backbone.weights, pixel_scale=True)
     embedding = backbone((disc * 3.0 - 1.5).expand(1, 3, -1, -1))[-1]
     prompts = decoder.embed_points(torch.tensor([[90.0, 130.0]]), (14, 14))
     tokens, features = decoder(embedding, prompts)

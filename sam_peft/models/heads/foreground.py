@@ -6,16 +6,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sam_peft.models.adapters.protocol import zeroed
-from sam_peft.models.sam.decoder import SAMDecoder, apply_kernels
+from sam_peft.models.sam.decoder import SAMDecoder, apply_kernels, token_kernels
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
+
+_PRIOR = -3.0
+_FEATURE_GAIN = 4.0  # SAM's mask features are small, and its own kernels large
 
 
 @MODELS.register_module()
 class ForegroundHead(nn.Module):
     """One map for each class and, with `centres`, a last one that peaks inside each object.
 
-    Every map starts as SAM's unprompted mask. `centre_weight` scales the centre map's loss.
+    Every map starts as SAM's unprompted mask or, with `fresh`, as a flat low probability. SAM was
+    never trained without a prompt, and unlearning its answer costs a short run many steps.
+    `centre_weight` scales the centre map's loss.
     """
 
     def __init__(
@@ -25,25 +30,30 @@ class ForegroundHead(nn.Module):
         centres: bool,
         loss: dict[str, Any],
         centre_weight: float = 1.0,
+        fresh: bool = False,
         trainable: bool = True,
     ) -> None:
         super().__init__()
         self.decoder = SAMDecoder(weights, trainable)
         self.decoder.mask_decoder.iou_prediction_head.requires_grad_(False)
         self.classes, self.maps, self.centre_weight = classes, classes + centres, centre_weight
-        self.offsets = None
-        if self.maps > 1:
-            self.offsets = zeroed(nn.Linear(self.decoder.dim, self.maps * self.decoder.mask_dim))
-            self.offsets.requires_grad_(trainable)
+        self.fresh, self.kernels = fresh, None
+        if fresh or self.maps > 1:
+            self.kernels = token_kernels(self.decoder.dim, self.maps, self.decoder.mask_dim)
+            zeroed(self.kernels).requires_grad_(trainable)
+        if fresh:
+            self.decoder.mask_decoder.output_hypernetworks_mlps.requires_grad_(False)
         self.mask_loss = build_part(loss)
 
     def forward(self, embedding: Tensor, detail: Tensor | None = None) -> Tensor:
         """Logits (B, maps, 4 h, 4 w) from the embedding (B, C, h, w) and fused features."""
         tokens, features = self.decoder(embedding)
-        kernels = self.decoder.kernel(tokens)
-        if self.offsets is not None:
-            kernels = kernels + self.offsets(tokens[:, 1]).unflatten(1, (self.maps, -1))
-        return apply_kernels(kernels, features if detail is None else features + detail)
+        logits = _PRIOR if self.fresh else apply_kernels(self.decoder.kernel(tokens), features)
+        if self.kernels is None:
+            return logits
+        features = _FEATURE_GAIN * features
+        features = features if detail is None else features + detail
+        return logits + apply_kernels(self.kernels(tokens[:, 1]), features)
 
     def loss(self, logits: Tensor, targets: Tensor, valid: Tensor) -> dict[str, Tensor]:
         """`targets` is (B, classes + 1, H, W), the centre map last; `valid` is (B, H, W)."""

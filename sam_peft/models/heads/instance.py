@@ -9,11 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sam_peft.formats.mask import Mask, paint
+from sam_peft.models.adapters.protocol import zeroed
 from sam_peft.models.heads.windows import Features, decode_boxes, place_windows
-from sam_peft.models.sam.decoder import STRIDE, SAMDecoder, apply_kernels
+from sam_peft.models.sam.decoder import STRIDE, SAMDecoder, apply_kernels, token_kernels
 from sam_peft.models.sam.encoder import PATCH
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
+
+
+def _offset_maps(points: Tensor, h: int, w: int) -> Tensor:
+    """(N, 6, h, w): bounded terms of each cell's offset from the prompt.
+
+    A kernel can weigh them into an ellipse, which parts an object from a like neighbour.
+    """
+    rows, columns = (torch.arange(n, device=points.device) + 0.5 for n in (h, w))
+    x, y = ((points + 0.5) / STRIDE)[:, :, None, None].unbind(1)
+    u, v = torch.broadcast_tensors((columns - x) / 8, (rows[:, None] - y) / 8)
+    squared = u * u + v * v
+    terms = u, v, u * u, v * v, u * v, (squared * (1 + squared / 4)).sqrt()
+    return torch.stack(terms, 1) / (1 + squared / 4)[:, None]
 
 
 @MODELS.register_module()
@@ -28,6 +42,9 @@ class InstanceHead(nn.Module):
         own_prompts: The most further training prompts from `sampler`, wherever they fall. Those on
             background teach the predicted IoU to reject them.
         spotlight: Also mark the prompt's place with a learnt dense prompt, which starts at zero.
+        gain: Scales SAM's logits, whose great confidence makes the first gradients wild.
+        detail: Whether there are fused features. They get a kernel of their own, since SAM's is
+            so large that it would magnify their every change a hundredfold.
     """
 
     def __init__(
@@ -40,14 +57,19 @@ class InstanceHead(nn.Module):
         prompts: int = 12,
         own_prompts: int = 8,
         spotlight: bool = True,
+        gain: float = 1.0,
+        detail: bool = False,
         trainable: bool = True,
     ) -> None:
         super().__init__()
-        self.decoder = SAMDecoder(weights, trainable)
+        self.decoder = SAMDecoder(weights, trainable, pixel_scale=True)
         self.sampler, self.suppression = build_part(sampler), build_part(suppression)
         self.mask_loss = build_part(loss)
         self.windows, self.prompts, self.own_prompts = tuple(windows), prompts, own_prompts
-        self.spotlight = None
+        self.gain, self.spotlight, self.detail_kernel = gain, None, None
+        if detail:
+            self.detail_kernel = token_kernels(self.decoder.dim, 1, self.decoder.mask_dim + 6)
+            zeroed(self.detail_kernel).requires_grad_(trainable)
         if spotlight:
             self.spotlight = nn.Parameter(torch.zeros(self.decoder.dim), requires_grad=trainable)
 
@@ -60,10 +82,12 @@ class InstanceHead(nn.Module):
             x, y = ((points + 0.5) / PATCH - 0.5)[:, :, None, None].unbind(1)
             rows, columns = (torch.arange(n, device=points.device) for n in (h, w))
             glow = (-((rows[:, None] - y) ** 2) - (columns - x) ** 2).exp()
-            embedding = embedding + (4 * glow[..., None] * self.spotlight).movedim(3, 1)
+            embedding = embedding + (glow[..., None] * self.spotlight).movedim(3, 1)
         tokens, features = self.decoder(embedding, self.decoder.embed_points(points, (h, w)))
-        features = features if detail is None else features + detail
-        logits = apply_kernels(self.decoder.kernel(tokens), features)[:, 0]
+        logits = self.gain * apply_kernels(self.decoder.kernel(tokens), features)[:, 0]
+        if self.detail_kernel is not None and detail is not None:
+            detail = torch.cat([detail, _offset_maps(points, 4 * h, 4 * w)], 1)
+            logits = logits + apply_kernels(self.detail_kernel(tokens[:, 1]), detail)[:, 0]
         # The sigmoid of this is close to SAM's predicted IoU, and is bounded.
         return logits, 4 * (self.decoder.quality(tokens) - 0.5)
 

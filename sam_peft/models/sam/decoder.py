@@ -11,10 +11,18 @@ STRIDE = 4  # pixels for each cell of a decoded mask
 
 
 class SAMDecoder(nn.Module):
-    """One copy of SAM's decoder for its single-mask output. The prompt encoder stays frozen."""
+    """One copy of SAM's decoder for its single-mask output. The prompt encoder stays frozen.
 
-    def __init__(self, weights: SAMWeights, trainable: bool = True) -> None:
+    With `pixel_scale`, a small embedding gets the middle of the positional encoding of SAM's
+    1024 px frame, so that a point prompt reaches as far as SAM expects. Otherwise the encoding is
+    stretched over the embedding. The two are the same at 1024 px.
+    """
+
+    def __init__(
+        self, weights: SAMWeights, trainable: bool = True, pixel_scale: bool = False
+    ) -> None:
         super().__init__()
+        self.pixel_scale = pixel_scale
         self.dim = weights.shape("mask_decoder.iou_token.weight")[1]
         self.mask_dim = self.dim // 8
         mlp_dim = weights.shape("mask_decoder.transformer.layers.0.mlp.lin1.weight")[0]
@@ -32,13 +40,17 @@ class SAMDecoder(nn.Module):
         self.mask_decoder.requires_grad_(trainable)
         self.mask_decoder.output_hypernetworks_mlps[1:].requires_grad_(False)
 
+    def _encode_places(self, x: Tensor, y: Tensor, grid: tuple[int, int]) -> Tensor:
+        """SAM's positional encoding (..., C) of coordinates in tokens on a `grid`."""
+        h, w = (64, 64) if self.pixel_scale else grid
+        unit = torch.broadcast_tensors((x - grid[1] / 2) / w + 0.5, (y - grid[0] / 2) / h + 0.5)
+        with torch.autocast(x.device.type, enabled=False):
+            return self.prompt_encoder.pe_layer._pe_encoding(torch.stack(unit, -1))
+
     def embed_points(self, points: Tensor, grid: tuple[int, int]) -> Tensor:
         """One positive point (x, y in pixels) for each mask: (B, 2) to (B, 2, C)."""
         prompts = self.prompt_encoder
-        with torch.autocast(points.device.type, enabled=False):
-            places = prompts.pe_layer.forward_with_coords(
-                points[:, None] + 0.5, (grid[0] * PATCH, grid[1] * PATCH)
-            )
+        places = self._encode_places(*((points[:, None] + 0.5) / PATCH).unbind(2), grid)
         padding = prompts.not_a_point_embed.weight.expand_as(places)
         return torch.cat([places + prompts.point_embeddings[1].weight, padding], 1)
 
@@ -54,8 +66,8 @@ class SAMDecoder(nn.Module):
         tokens = tokens.expand(batch, -1, -1)
         if prompts is not None:
             tokens = torch.cat([tokens, prompts], 1)
-        with torch.autocast(embedding.device.type, enabled=False):
-            places = self.prompt_encoder.pe_layer((h, w))[None]
+        rows, columns = (torch.arange(n, device=embedding.device) + 0.5 for n in (h, w))
+        places = self._encode_places(columns, rows[:, None], (h, w)).movedim(2, 0)[None]
         embedding = embedding + self.prompt_encoder.no_mask_embed.weight[..., None, None]
         tokens, image = decoder.transformer(embedding, places, tokens)
         return tokens, decoder.output_upscaling(image.unflatten(1, (h, w)).movedim(3, 1))
@@ -72,3 +84,12 @@ class SAMDecoder(nn.Module):
 def apply_kernels(kernels: Tensor, features: Tensor) -> Tensor:
     """Mask logits (B, M, H, W) in float32, from kernels (B, M, c) and features (B, c, H, W)."""
     return (kernels @ features.flatten(2)).unflatten(2, features.shape[2:]).float()
+
+
+def token_kernels(dim: int, maps: int, channels: int) -> nn.Sequential:
+    """New layers from an output token (B, dim) to kernels (B, maps, channels)."""
+    return nn.Sequential(
+        nn.LayerNorm(dim, elementwise_affine=False),
+        nn.Linear(dim, maps * channels),
+        nn.Unflatten(1, (maps, channels)),
+    )

@@ -22,7 +22,7 @@ class AdaptedSAM(Segmentor):
 
     Args:
         foreground_head, instance_head: Configs of the heads.
-        fusion: The config of the fused features that both heads add to their mask features.
+        fusion: The config of the fused features that both heads read beside SAM's mask features.
         separate_backbones: Give the instance head a second encoder with its own adapters.
         score_threshold: The least score of an object.
         threshold_range: If given, training ends by choosing that threshold from this range.
@@ -46,7 +46,9 @@ class AdaptedSAM(Segmentor):
     ) -> None:
         super().__init__(backbone, **base)
         weights, objects = self.backbone.weights, self.legend.task == "objects"
-        self.instance_head = build_part(instance_head, weights=weights) if objects else None
+        self.instance_head = (
+            build_part(instance_head, weights=weights, detail=bool(fusion)) if objects else None
+        )
         self.instance_backbone = build_part(backbone) if objects and separate_backbones else None
         self.foreground_head = build_part(
             foreground_head,

@@ -1,0 +1,95 @@
+"""Tiles, windows, stitching and scales, with exact stand-ins for the two networks."""
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy import ndimage
+
+from sam_peft.datasets.scale import WorkingScale
+from sam_peft.formats.mask import Mask
+from sam_peft.formats.records import Legend
+from sam_peft.inference.finder import Finder, ObjectStage
+from sam_peft.inference.tiling import Tiling
+from sam_peft.models.heads.prompts import PeakPrompts
+from sam_peft.models.heads.suppression import MaskSuppression
+
+
+def encode(tiles):
+    """Red and blue objects; like a network, it is blind to those under two cells wide."""
+    classes = (F.avg_pool2d(tiles[:, [0, 2]].float(), 4) - 140) / 10
+    bright = classes.amax(1, keepdim=True)
+    depth = np.stack([ndimage.distance_transform_edt(np.pad(one[0] > 0, 1)) for one in bright])
+    centres = 4 * torch.from_numpy(depth[:, None, 1:-1, 1:-1]).float().sqrt().sub(1.4).tanh()
+    return torch.cat([classes, centres], 1), F.avg_pool2d(bright, 4), bright
+
+
+def decode(embedding, detail, points):
+    """The connected part under each point."""
+    logits = detail[:, 0].clone()
+    for own, (x, y) in zip(logits, (points // 4).long(), strict=True):
+        parts = torch.from_numpy(ndimage.label(own > 0)[0])
+        own[(parts > 0) & (parts != parts[y, x])] = -9
+    return logits, torch.full((len(points),), 3.0)
+
+
+def model(image):
+    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35))
+    scale = WorkingScale(size=28, smallest=25, largest=30, frame=500)
+    return Finder(Legend("objects", ("red", "blue")), scale, Tiling(), encode, stage).segment(image)
+
+
+def scene(shape, discs):
+    """An RGB image of red discs, and each disc's mask."""
+    image = np.random.default_rng(0).integers(30, 70, (*shape, 3), dtype=np.uint8)
+    masks = [Mask.from_array(cv2.circle(np.zeros(shape), (x, y), r, 1, -1)) for x, y, r in discs]
+    for mask in masks:
+        image[mask.slices][mask.crop] = 230, 200, 60
+    return image, masks
+
+
+def assert_found_whole_and_once(result, masks):
+    assert result.count == len(masks)
+    for mask in masks:
+        assert max(mask.overlap(m) / max(mask.area, m.area) for m in result.masks) > 0.75
+
+
+def test_many_objects_across_tiles_come_out_once():
+    discs = [(30 + 53 * x, 30 + 53 * y, 15) for x in range(24) for y in range(22)]
+    image, masks = scene((1190, 1290), discs)
+    assert_found_whole_and_once(model(image), masks)
+
+
+@pytest.mark.parametrize("radius", [45, 90, 170])
+def test_a_large_object_among_typical_ones_comes_out_whole(radius):
+    small = [(40 + 70 * x, y, 15) for x in range(8) for y in (35, 475)]
+    image, masks = scene((510, 600), [(290, 255, radius), *small])
+    assert_found_whole_and_once(model(image), masks)
+
+
+def test_a_thin_object_far_longer_than_a_tile_comes_out_whole():
+    image, masks = scene((400, 900), [(40 + 70 * x, 360, 15) for x in range(5)])
+    wave = np.array([(x, 160 + 110 * np.sin(x / 90)) for x in range(20, 880)], np.int32)
+    masks.append(Mask.from_array(cv2.polylines(np.zeros((400, 900)), [wave], False, 1, 18)))
+    image[np.asarray(masks[-1])] = 230, 200, 60
+    assert_found_whole_and_once(model(image), masks)
+
+
+def test_small_objects_survive_a_second_look_at_large_ones():
+    image, masks = scene((600, 700), [(170, 170, 150), (520, 400, 150), (100, 500, 15)])
+    assert_found_whole_and_once(model(image), masks)
+
+
+def test_a_much_shrunken_image_is_recognised_by_its_frame():
+    image, _ = scene((500, 500), [(60 + 90 * x, 250, 16) for x in range(5)])
+    result = model(cv2.resize(image, (100, 100), interpolation=cv2.INTER_AREA))
+    assert result.count == 5
+    assert result.suggested_scale == pytest.approx(5, rel=0.15)
+
+
+def test_each_object_gets_the_class_under_its_mask():
+    image, _ = scene((300, 500), [(60, 60, 15), (200, 250, 15), (420, 100, 15)])
+    image[:, 150:300] = image[:, 150:300, ::-1]
+    found = sorted(model(image).instances, key=lambda instance: instance.mask.x)
+    assert [instance.label for instance in found] == [0, 1, 0]

@@ -1,0 +1,57 @@
+"""The whole model, with the tiny SAM."""
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import sam_peft
+from sam_peft.engine.configs import Options, load_config
+from sam_peft.engine.runner import build_runner
+from sam_peft.formats.images import read_image
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return sam_peft.load(trained / "adapter.safetensors")
+
+
+def test_training_moves_only_trainable_weights_and_the_file_holds_them(tiny_sam, discs, tmp_path):
+    quick = {"train_cfg.max_iters": 4, "model.score_threshold": 0, "model.threshold_range": None}
+    quick |= {"model.instance_head.sampler.threshold": 0, "model.second_look": None}
+    options = Options(tmp_path, discs, weights=tiny_sam, cfg_options=quick)
+    runner = build_runner(load_config("dsga_lora_chickpea_10shot", options))
+    before = {name: parameter.clone() for name, parameter in runner.model.named_parameters()}
+    runner.train()
+    for name, parameter in runner.model.named_parameters():
+        assert torch.equal(parameter, before[name]) != parameter.requires_grad, name
+
+    image = read_image(discs / "test" / "test0.png")
+    ours, theirs = runner.model.eval().segment(image), sam_peft.load(tmp_path)(image)
+    assert ours.count > 0
+    assert [mask.to_rle() for mask in ours.masks] == [mask.to_rle() for mask in theirs.masks]
+    assert np.array_equal(ours.scores, theirs.scores)
+
+
+def test_a_path_an_array_and_a_pil_image_agree(model, discs):
+    path = discs / "test" / "test1.png"
+    with Image.open(path) as opened:
+        results = [model(source) for source in (str(path), np.array(opened), opened)]
+    assert results[0].count == len(results[0].to_table()) == 6
+    assert all(np.array_equal(result.scores, results[0].scores) for result in results)
+
+
+@pytest.mark.parametrize("zoom", [0.5, 2, 6])
+def test_counts_hold_at_another_resolution_and_the_scale_is_named(model, discs, zoom):
+    image = cv2.resize(read_image(discs / "test" / "test2.png"), None, fx=zoom, fy=zoom)
+    result = model(image)
+    assert result.count == 7
+    assert result.suggested_scale == pytest.approx(1 / zoom, rel=0.2)
+    mended = model(image, scale=result.suggested_scale)
+    assert (mended.count, mended.suggested_scale) == (7, None)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (8, 3000), (300, 300)])
+def test_an_empty_image_of_any_shape_has_no_objects(model, shape):
+    assert model(np.full((*shape, 3), 50, np.uint8)).count == 0
