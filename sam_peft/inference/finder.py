@@ -92,7 +92,7 @@ class Finder:
         sure = np.median([one.score for one in first.instances if one.score > _LIKELY])
         tiny = (0.4 * self.scale.size / scale) ** 2
         both = second.instances + [
-            one for one in first.instances if one.mask.area < tiny and one.score >= 0.95 * sure
+            one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure
         ]
         kept = [both[index] for index in self.objects.suppression([one.mask for one in both])]
         return replace(second, instances=sorted(kept, key=lambda instance: -instance.score))
