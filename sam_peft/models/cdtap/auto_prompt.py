@@ -12,34 +12,44 @@ from sam_peft.registry import MODELS
 
 
 def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return F.interpolate(maps, tuple(size), mode="bilinear")
+    return maps if maps.shape[2:] == size else F.interpolate(maps, tuple(size), mode="bilinear")
 
 
-def _block(channels: int, out: int) -> nn.Module:
-    return nn.Sequential(nn.GELU(), nn.Conv2d(channels, out, 3, padding=1))
+def _block(dim: int, reach: int = 1) -> nn.Module:
+    return nn.Sequential(nn.GELU(), nn.Conv2d(dim, dim, 3, padding=reach, dilation=reach))
 
 
 class Upsampler(nn.Module):
-    """Joins SAM's embedding and the CNN's levels, coarsest first, halving `dim` towards `out`."""
+    """Joins SAM's maps, the CNN's levels from the coarsest on, and last the pixels."""
 
-    def __init__(self, widths: Sequence[int], embedding_dim: int, out: int, dropout: float) -> None:
+    def __init__(
+        self, widths: Sequence[int], sam_widths: Sequence[int], out: int, dropout: float
+    ) -> None:
         super().__init__()
         dims = [out * (level + 1) for level in range(len(widths))][::-1]
-        self.drop = nn.Dropout2d(dropout)
-        self.start = nn.Sequential(
-            nn.GroupNorm(1, embedding_dim), self.drop, nn.Conv2d(embedding_dim, dims[0], 1)
-        )
+        self.drop = nn.Dropout(dropout)
+        self.starts = nn.ModuleList(nn.Linear(width, dims[0]) for width in sam_widths)
+        self.context = nn.ModuleList(_block(dims[0], reach) for reach in (1, 2))
         self.laterals = nn.ModuleList(map(nn.Conv2d, widths[::-1], dims, [1] * len(dims)))
-        self.blocks = nn.ModuleList(map(_block, dims, dims))
+        self.blocks = nn.ModuleList(map(_block, dims))
         self.narrow = nn.ModuleList(map(nn.Conv2d, dims, [*dims[1:], out], [1] * len(dims)))
+        self.stem = nn.Sequential(nn.Conv2d(3, out, 4, 4), _block(out))
 
-    def forward(self, levels: Sequence[Tensor], embedding: Tensor) -> Tensor:
-        maps = self.start(embedding)
+    def _dropped(self, maps: Tensor) -> Tensor:
+        return maps * self.drop(maps.new_ones(maps.shape[1], 1, 1))
+
+    def forward(self, pixels: Tensor, levels: Sequence[Tensor], sam: Sequence[Tensor]) -> Tensor:
+        tokens = [F.layer_norm(self._dropped(x).movedim(1, 3), x.shape[1:2]) for x in sam]
+        starts = [start(x) for start, x in zip(self.starts, tokens, strict=True)]
+        maps = torch.stack(starts).mean(0).movedim(3, 1)
+        for block in self.context:
+            maps = maps + block(maps)
         stages = zip(levels[::-1], self.laterals, self.blocks, self.narrow, strict=True)
         for level, lateral, block, narrow in stages:
-            maps = _resized(maps, level.shape[2:]) + lateral(self.drop(level))
+            maps = _resized(maps, level.shape[2:]) + lateral(self._dropped(level))
             maps = narrow(maps + block(maps))
-        return maps
+        detail = self.stem(pixels.contiguous(memory_format=torch.channels_last))
+        return _resized(maps, detail.shape[2:]) + detail
 
 
 @MODELS.register_module()
@@ -54,38 +64,42 @@ class AutoPrompt(nn.Module):
         dim: The channels of the dense embedding.
         query_weight: The share of the query's prototypes in the merged ones.
         dropout: The share of feature channels dropped in training.
-        blind: The share of training episodes that have only the class-agnostic inputs.
     """
 
     def __init__(
         self,
         widths: Sequence[int],
-        embedding_dim: int,
+        sam_widths: Sequence[int],
         dim: int = 32,
         query_weight: float = 0.2,
         dropout: float = 0.15,
-        blind: float = 0.1,
     ) -> None:
         super().__init__()
         self.widths, self.dim, self.query_weight = list(widths), dim, query_weight
         self.transforms = nn.ModuleList(AnchorTransform(dim) for _ in widths)
-        self.upsampler = Upsampler(widths, embedding_dim, dim, dropout)
+        self.upsampler = Upsampler(widths, sam_widths, dim, dropout)
         self.weighting = nn.Linear(sum(widths), dim, bias=False)
-        self.blind = blind
+        nn.init.normal_(self.weighting.weight, std=0.01)
         self.from_priors = nn.Conv2d(len(widths), dim, 1)
-        self.block = _block(dim, dim)
+        self.block = _block(dim)
         self.project = nn.Conv2d(dim, 1, 1)
-        self.trust = nn.Parameter(torch.ones(len(widths), 1, 1))
+        self.trust = nn.Parameter(torch.linspace(2, 0, len(widths))[:, None, None])
         self.to(memory_format=torch.channels_last)
 
     def forward(
-        self, levels: Sequence[Tensor], embedding: Tensor, support: Support
+        self,
+        pixels: Tensor,
+        levels: Sequence[Tensor],
+        sam: Sequence[Tensor],
+        support: Support,
+        blind: int = 0,
     ) -> tuple[Tensor, Tensor]:
         """The dense embedding Z (C, dim, 4 h, 4 w) and its one-channel projection, as logits.
 
-        `levels` are (1, width, ., .) and `embedding` is (1, channels, h, w).
+        The maps are of one image; SAM's are (1, width, h, w). The last `blind` classes get only the
+        class-agnostic inputs.
         """
-        size = 4 * embedding.shape[2], 4 * embedding.shape[3]
+        size = 4 * sam[-1].shape[2], 4 * sam[-1].shape[3]
         query = [level[0] for level in levels]
         pairs = enhance(support, as_tokens(query), self.query_weight).split(self.widths, 2)
         moved, nearness = [], []
@@ -96,10 +110,8 @@ class AutoPrompt(nn.Module):
         priors = torch.cat(nearness, 1).contiguous(memory_format=torch.channels_last)
 
         axis = F.normalize(support.prototypes[:, 0] - support.prototypes[:, 1], dim=1)
-        weights = self.weighting(axis) * 8
-        if self.training:
-            weights = weights * (torch.rand_like(weights[:, :1]) >= self.blind)
-        learnt = _resized(self.upsampler(levels, embedding), size) * weights[..., None, None]
+        axis[len(axis) - blind :] = 0
+        learnt = self.upsampler(pixels, levels, sam) * 8 * self.weighting(axis)[..., None, None]
         dense = learnt + self.from_priors(priors) + sum(moved[1:], moved[0]).to(learnt.dtype)
         dense = dense + self.block(dense)
         return dense, self.project(dense).float() + (priors * self.trust).sum(1, keepdim=True)

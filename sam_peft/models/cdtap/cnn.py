@@ -48,73 +48,76 @@ class ResNetLevels(nn.Module):
         return low, middle, net.layer3(middle)
 
 
-@MODELS.register_module()
-class WhitenedLevels(nn.Module):
-    """A frozen CNN's levels, each projected on its main axes and scaled to equal energy.
+class FrozenCNN(nn.Module):
+    """Any registered part that loads its weights when built and gives maps, finest first."""
 
-    A few directions hold most of a CNN's energy, and say little about any one class. Without them
-    in the way, the nearer of two prototypes is what a linear discriminant would choose.
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.net = build_part(config).requires_grad_(False).eval()
+        self.source = config.get("weights", config["type"])
+        self.channels = [level.shape[1] for level in self(torch.zeros(1, 3, 32, 32))]
 
-    Args:
-        cnn: The config of a part that loads its weights when built, and maps normalised RGB to
-            feature maps, finest first.
-        widths: The number of axes kept at each level.
+    def train(self, mode: bool = True) -> "FrozenCNN":
+        return super().train(False)
+
+    def forward(self, pixels: Tensor) -> Sequence[Tensor]:
+        return self.net(pixels.contiguous(memory_format=torch.channels_last))
+
+
+def _rows(level: Tensor) -> Tensor:
+    """(B, h, w, C) square roots, which tame the rare, large responses."""
+    return level.abs().sqrt_().copysign_(level).movedim(1, 3)
+
+
+class Whitening(nn.Module):
+    """Projects each of a CNN's levels on its `widths` main axes, and evens out their energies.
+
+    A few directions hold most of a CNN's energy, and say little about any one class. Each axis is
+    left with the square root of its energy: whitening in full fits a single shot too closely.
     """
 
-    identity: Tensor
+    cnn_identity: Tensor
     axes: Tensor
 
-    def __init__(self, cnn: dict[str, Any], widths: Sequence[int] = (64, 128, 192)) -> None:
+    def __init__(self, cnn: FrozenCNN, widths: Sequence[int]) -> None:
         super().__init__()
-        self.cnn = build_part(cnn).requires_grad_(False).eval()
-        self.source = cnn.get("weights", cnn["type"])
-        self.channels = [level.shape[1] for level in self.cnn(torch.zeros(1, 3, 32, 32))]
+        self.source, self.channels = cnn.source, cnn.channels
         self.widths = [min(pair) for pair in zip(widths, self.channels, strict=True)]
-        digest = bytes.fromhex(fingerprint(dict(self.cnn.named_parameters())))
-        self.register_buffer("identity", torch.tensor(list(digest), dtype=torch.uint8))
+        digest = bytes.fromhex(fingerprint(dict(cnn.named_parameters())))
+        self.register_buffer("cnn_identity", torch.tensor(list(digest), dtype=torch.uint8))
         self.register_buffer("axes", torch.zeros(max(self.widths), sum(self.channels)))
-
-    def train(self, mode: bool = True) -> "WhitenedLevels":
-        return super().train(False)
 
     @property
     def fitted(self) -> bool:
         return bool(self.axes.any())
 
-    def _roots(self, pixels: Tensor) -> list[Tensor]:
-        """Square roots, which tame the rare, large responses."""
-        levels = self.cnn(pixels.contiguous(memory_format=torch.channels_last))
-        return [level.abs().sqrt_().copysign_(level) for level in levels]
-
     def _level_axes(self) -> list[Tensor]:
         parts = self.axes.split(self.channels, 1)
         return [part[:width] for part, width in zip(parts, self.widths, strict=True)]
 
-    @torch.no_grad()
-    def fit(self, batches: Iterable[Tensor]) -> None:
-        """Find the axes from normalised images (B, 3, H, W). No label is used."""
+    def fit(self, batches: Iterable[Sequence[Tensor]]) -> None:
+        """Find the axes from the levels of some images. No label is used."""
         moments = [torch.zeros(channels, channels) for channels in self.channels]
         seen = 0
-        for pixels in batches:
+        for levels in batches:
             seen += 1
-            for moment, level in zip(moments, self._roots(pixels), strict=True):
-                rows = level.movedim(1, 3).flatten(0, 2).float()
+            for moment, level in zip(moments, levels, strict=True):
+                rows = _rows(level).flatten(0, 2).float()
                 with torch.autocast(rows.device.type, enabled=False):
                     moment += (rows.T @ rows / len(rows)).cpu()
         for moment, axes in zip(moments, self._level_axes(), strict=True):
             energies, vectors = torch.linalg.eigh(moment.double() / seen)
             energies, vectors = energies[-len(axes) :], vectors[:, -len(axes) :]
-            floor = energies[0].clamp(min=0) + 1e-5 * energies[-1] + 1e-12
-            axes.copy_((vectors / (energies + floor).sqrt()).T)
+            energies = energies + energies[0].abs() + 1e-6 * energies[-1] + 1e-12
+            axes.copy_((vectors / (energies * energies.median()) ** 0.25).T)
 
-    @torch.no_grad()
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        """Normalised RGB (B, 3, H, W) to a map (B, width, h, w) for each level."""
-        pairs = zip(self._roots(pixels), self._level_axes(), strict=True)
-        return [F.linear(level.movedim(1, 3), axes).movedim(3, 1) for level, axes in pairs]
+    def forward(self, levels: Sequence[Tensor]) -> list[Tensor]:
+        """(B, channels, h, w) to (B, width, h, w), for each level."""
+        pairs = zip(levels, self._level_axes(), strict=True)
+        return [F.linear(_rows(level), axes).movedim(3, 1) for level, axes in pairs]
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
-        if not torch.equal(state[f"{prefix}identity"].cpu(), self.identity.cpu()):
+        if not torch.equal(state[f"{prefix}cnn_identity"].cpu(), self.cnn_identity.cpu()):
             raise UserError(
                 f"{self.source}: not the CNN weights that this adapter was trained on. "
                 "Give those with --cnn-weights."

@@ -26,6 +26,11 @@ class Example(NamedTuple):
     tokens: Tensor
     regions: Tensor
 
+    def inverted(self) -> "Example":
+        """What the image shows of everything but the class."""
+        regions = self.regions.where(self.regions == UNKNOWN, 1 - self.regions)
+        return Example(self.sums.flip(0), self.areas.flip(0), self.tokens, regions)
+
 
 class Support(NamedTuple):
     """The support sets of C classes: `prototypes` (C, 2, D), `tokens` (C, M, D), `regions`."""
@@ -97,11 +102,12 @@ def enhance(support: Support, query: Tensor, weight: float) -> Tensor:
 
 
 def similarity_prior(features: Tensor, prototypes: Tensor) -> Tensor:
-    """(C, N): how much nearer each feature (D, N) is to the foreground's prototype (C, 2, D).
+    """(C, N): each feature's (D, N) cosine with the foreground less that with the background.
 
-    It is 1 at that prototype, -1 at the background's, and 0 everywhere if the two coincide.
+    It is scaled to 1 and -1 at the two prototypes (C, 2, D), and is 0 if they coincide.
     """
-    axis, middle = prototypes[:, 0] - prototypes[:, 1], prototypes.mean(1)
+    pairs = F.normalize(prototypes, dim=2)
+    axis = pairs[:, 0] - pairs[:, 1]
     with torch.autocast(features.device.type, enabled=False):
-        along = axis @ features.float() - (axis * middle).sum(1, keepdim=True)
+        along = axis @ F.normalize(features.float(), dim=0)
     return 2 * along / axis.square().sum(1, keepdim=True).clamp(min=1e-6)

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sam_peft.datasets.episodes import ONE_WAY, Labelled, View, two_sides
+from sam_peft.datasets.episodes import ONE_WAY, Episode, Labelled, View, two_sides
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.records import Legend
 from sam_peft.inference.maps import unpadded
 from sam_peft.inference.result import Result
+from sam_peft.models.cdtap.cnn import FrozenCNN, Whitening
 from sam_peft.models.cdtap.decoder import PromptedDecoder
 from sam_peft.models.cdtap.prototypes import Example, Support, as_tokens, describe, gather
 from sam_peft.models.sam.decoder import STRIDE
@@ -34,11 +35,15 @@ class TAVP(Segmentor):
     """Segments regions, each class against the rest.
 
     Args:
-        cnn: The config of the frozen CNN; see `WhitenedLevels`, which also explains `widths`.
+        cnn, widths: The config of the frozen CNN, and the axes that are kept of each level.
         auto_prompt: The config of the CDTAP branch. With None there is no CNN and no support.
         fusion: The config of the fused features. With None there is no high-level token either.
         mask_loss, prompt_loss: The configs of equations 6 and 7.
         positions: How many support positions of each class take part in cycle matching.
+        blind: The share of episodes in which one class, or all but it, is also sought with the
+            class-agnostic inputs alone. That keeps the model ready for classes it has not seen.
+        decoded: How many of a training episode's prompts go on through SAM's decoder.
+        mirror: Predict the mean of each tile and its mirror image.
     """
 
     def __init__(
@@ -51,6 +56,9 @@ class TAVP(Segmentor):
         prompt_loss: dict[str, Any],
         widths: Sequence[int] = (64, 128, 192),
         positions: int = 392,
+        blind: float = 0.5,
+        decoded: int = 2,
+        mirror: bool = True,
         **base: Any,
     ) -> None:
         super().__init__(backbone, **base)
@@ -60,17 +68,21 @@ class TAVP(Segmentor):
             raise UserError("TAVP needs `auto_prompt` or `fusion`: with neither, nothing learns.")
         dim, embedding_dim = self.backbone.dim, self.backbone.embedding_dim
         self.fusion = build_part(fusion, dim=dim, embedding_dim=embedding_dim) if fusion else None
-        self.levels: Any = None
         self.auto_prompt: Any = None
         tokens, dense_dim = len(self.legend.classes), 0
         if auto_prompt:
-            self.levels = build_part({"type": "WhitenedLevels"}, cnn=cnn, widths=widths)
-            sizes = {"widths": self.levels.widths, "embedding_dim": embedding_dim}
+            self.cnn = FrozenCNN(cnn)
+            self.whitening = Whitening(self.cnn, widths)
+            if backbone.get("out_indices") is None:  # every global block but the last
+                blocks = enumerate(self.backbone.encoder.blocks[:-1])
+                self.backbone.out_indices = tuple(i for i, one in blocks if not one.window_size)
+            sam_widths = [dim] * len(self.backbone.out_indices) + [embedding_dim]
+            sizes = {"widths": self.whitening.widths, "sam_widths": sam_widths}
             self.auto_prompt = build_part(auto_prompt, **sizes)
             tokens, dense_dim = int(bool(fusion)), self.auto_prompt.dim
         self.head = PromptedDecoder(self.backbone.weights, tokens, dense_dim)
         self.mask_loss, self.prompt_loss = build_part(mask_loss), build_part(prompt_loss)
-        self.positions = positions
+        self.positions, self.blind, self.decoded, self.mirror = positions, blind, decoded, mirror
         for name in Support._fields:
             self.register_buffer(f"support_{name}", torch.zeros(0))
         self._bank: dict[Hashable, Any] = {}
@@ -85,11 +97,11 @@ class TAVP(Segmentor):
 
     def prepare(self, dataset: Any) -> None:
         super().prepare(dataset)
-        if self.levels is None:
+        if self.auto_prompt is None:
             return
-        if not self.levels.fitted:  # a model that goes on from another keeps that one's axes
+        if not self.whitening.fitted:  # a model that goes on from another keeps its axes
             with self.autocast():
-                self.levels.fit(map(self._pixels, dataset.some_views()))
+                self.whitening.fit(self.cnn(self._pixels(view)) for view in dataset.some_views())
         self._keep(self.encode_support(dataset.support_images(), self.legend, self.scale))
 
     def use_support(
@@ -105,7 +117,7 @@ class TAVP(Segmentor):
         self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend, scale: WorkingScale
     ) -> Support:
         """Encode each image once, for the classes that come with it."""
-        if self.levels is None:
+        if self.auto_prompt is None:
             raise UserError("This model was trained without the CDTAP branch: it takes no support.")
         classes: list[list[Example]] = [[] for _ in legend.classes]
         for (image, record), labels in images:
@@ -128,6 +140,10 @@ class TAVP(Segmentor):
                     "Add an image that also shows something else."
                 )
         return support
+
+    def levels(self, pixels: Tensor) -> list[Tensor]:
+        """The CNN's whitened levels; none without the CDTAP branch."""
+        return [] if self.auto_prompt is None else self.whitening(self.cnn(pixels))
 
     def _levels_of_tiles(self, tiles: Tensor) -> list[Tensor]:
         return self.levels(self.data_preprocessor.normalise(tiles))
@@ -164,75 +180,87 @@ class TAVP(Segmentor):
         *early, embedding = self.backbone(pixels)
         return [maps.to(embedding.dtype) for maps in (*early, embedding)]
 
-    def decode(
-        self, pixels: Tensor, sam: Sequence[Tensor], levels: Sequence[Tensor], support: Support
-    ) -> tuple[Tensor, Tensor | None]:
-        """One query's logits (C, 1, H / 4, W / 4), and the auto-prompt's own."""
-        fused = None if self.fusion is None else self.fusion(pixels, sam[0], sam[-1])
-        if self.auto_prompt is None:
-            return self.head(sam[-1], fused, None), None
-        dense, coarse = self.auto_prompt(levels, sam[-1], support)
-        return coarse + self.head(sam[-1], fused, dense), coarse
+    def _fused(self, pixels: Tensor, sam: Sequence[Tensor]) -> Tensor | None:
+        return None if self.fusion is None else self.fusion(pixels, sam[0], sam[-1])
 
     def loss(self, pixels: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
         pairs = zip(pixels, samples, strict=True)
         each = [self._episode_loss(one[None], sample.episode) for one, sample in pairs]
         return {name: torch.stack([losses[name] for losses in each]).mean() for name in each[0]}
 
-    def _episode_loss(self, pixels: Tensor, episode: Any) -> dict[str, Tensor]:
+    def _episode_loss(self, pixels: Tensor, episode: Episode) -> dict[str, Tensor]:
         query, labels = episode.query, list(episode.supports)
         if self.backbone.adapters:
             sam = self.backbone(pixels)
         else:
             sam = self._once(query, "sam", partial(self._frozen_sam, pixels))
-        sides = torch.stack([self._sides(query, label) for label in labels])
-        truth, valid = sides[:, 0], sides.sum(1)
+        sides = [self._sides(query, label) for label in labels]
         if self.auto_prompt is None:
-            logits, coarse = self.decode(pixels, sam, [], self.support)[0][labels], None
-        else:
-            examples = [
-                [self._once(view, label, partial(self._example, view, label)) for view in views]
-                for label, views in episode.supports.items()
-            ]
-            support = gather(examples, self.positions)
-            logits, coarse = self.decode(pixels, sam, self._view_levels(query), support)
-        logits = F.interpolate(logits, truth.shape[1:], mode="bilinear")
-        losses = {"loss_seg": self.mask_loss(logits[:, 0], truth, valid)}
-        if coarse is not None:
-            shares, known = F.avg_pool2d(truth, STRIDE), F.avg_pool2d(valid, STRIDE) == 1
-            losses["loss_dem"] = self.prompt_loss(coarse[:, 0], shares, known)
-        return losses
+            logits = self.head(sam[-1], self._fused(pixels, sam), None)[labels]
+            return {"loss_seg": self._mask_loss(logits, torch.stack(sides))}
 
-    def encode_tiles(self, tiles: Tensor, support: Support | None = None) -> list[Tensor]:
-        """The class logits (B, C, size / 4, size / 4) of uint8 tiles."""
-        support = support or self.support
-        pixels = self.data_preprocessor.normalise(tiles)
-        sam, levels = self.backbone(pixels), [] if self.levels is None else self.levels(pixels)
-        groups = [
-            support.select(slice(start, start + _CLASSES_AT_ONCE))
-            for start in range(0, max(1, len(support.prototypes)), _CLASSES_AT_ONCE)
+        examples = [
+            [self._once(view, label, partial(self._example, view, label)) for view in views]
+            for label, views in episode.supports.items()
         ]
-        logits = []
-        for at in range(len(tiles)):
-            tile = pixels[at, None], [x[at, None] for x in sam], [x[at, None] for x in levels]
-            logits.append(torch.cat([self.decode(*tile, group)[0][:, 0] for group in groups]))
-        joined = torch.stack(logits)
-        if self.levels is not None:
-            joined = joined.where(support.prototypes[:, 0].any(1)[:, None, None], _ABSENT)
-        return [joined]
+        blind, invert = (torch.rand(2) < torch.tensor([self.blind, 0.5])).tolist()
+        if blind:
+            examples.append([one.inverted() if invert else one for one in examples[0]])
+            sides.append(sides[0].flip(0) if invert else sides[0])
+        support, truth = gather(examples, self.positions), torch.stack(sides)
+        dense, coarse = self.auto_prompt(pixels, self._view_levels(query), sam, support, blind)
+        shares = F.avg_pool2d(truth, STRIDE)
+        some = torch.randperm(len(dense))[: self.decoded].tolist()
+        logits = coarse[some] + self.head(sam[-1], self._fused(pixels, sam), dense[some])
+        return {
+            "loss_seg": self._mask_loss(logits, truth[some]),
+            "loss_dem": self.prompt_loss(coarse[:, 0], shares[:, 0], shares.sum(1) == 1),
+        }
+
+    def _mask_loss(self, logits: Tensor, sides: Tensor) -> Tensor:
+        logits = F.interpolate(logits, sides.shape[2:], mode="bilinear")
+        return self.mask_loss(logits[:, 0], sides[:, 0], sides.sum(1))
+
+    def _decode(self, pixels: Tensor, sam: Sequence[Tensor], levels: Sequence[Tensor]) -> Tensor:
+        """One query's logits (C, 1, H / 4, W / 4)."""
+        fused, support = self._fused(pixels, sam), self.support
+        if self.auto_prompt is None:
+            return self.head(sam[-1], fused, None)
+        groups = []
+        for start in range(0, len(support.prototypes), _CLASSES_AT_ONCE):
+            some = support.select(slice(start, start + _CLASSES_AT_ONCE))
+            dense, coarse = self.auto_prompt(pixels, levels, sam, some)
+            groups.append(coarse + self.head(sam[-1], fused, dense))
+        shown = support.prototypes[:, 0].any(1)
+        return torch.cat(groups).where(shown[:, None, None, None], _ABSENT)
+
+    def encode_tiles(self, tiles: Tensor) -> list[Tensor]:
+        """The class logits (B, C, size / 4, size / 4) of uint8 tiles."""
+        pixels = self.data_preprocessor.normalise(tiles)
+        if self.mirror:
+            pixels = torch.cat([pixels, pixels.flip(3)])
+        sam, levels = self.backbone(pixels), self.levels(pixels)
+        each = [
+            self._decode(pixels[at, None], *([x[at, None] for x in maps] for maps in (sam, levels)))
+            for at in range(len(pixels))
+        ]
+        logits = torch.stack(each)[:, :, 0]
+        if self.mirror:
+            logits = (logits[: len(tiles)] + logits[len(tiles) :].flip(3)) / 2
+        return [logits]
 
     @torch.no_grad()
-    def logits(
-        self, image: np.ndarray, scale: float | None = None, support: Support | None = None
-    ) -> np.ndarray:
+    def logits(self, image: np.ndarray, scale: float | None = None) -> np.ndarray:
         """(h, w, C): each class against the rest, over the whole of an RGB image."""
         resized = self.resized(image, scale)
         with self.autocast():
-            (maps,) = self.tiling.blend(resized, partial(self.encode_tiles, support=support))
+            (maps,) = self.tiling.blend(resized, self.encode_tiles)
         return unpadded(maps, resized)
 
     def _segment(self, image: np.ndarray, scale: float | None) -> Result:
-        if self.levels is not None and len(self.support.prototypes) != len(self.legend.classes):
+        if self.auto_prompt is not None and len(self.support.prototypes) != len(
+            self.legend.classes
+        ):
             raise UserError(
                 f"The model holds the support of {len(self.support.prototypes)} classes, but its "
                 f"legend names {len(self.legend.classes)}. Give the run's adapter.safetensors."
