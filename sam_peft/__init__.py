@@ -24,8 +24,11 @@ def load(
     whose classes it is to segment, and `cnn_weights` a local file of its ResNet.
     """
     if Path(path).suffix.lower() == ".onnx":
+        from sam_peft.errors import UserError
         from sam_peft.inference.export import ExportedPredictor
 
+        if support is not None:
+            raise UserError(f"{path}: --support needs the adapter file of a CDTAP model.")
         return ExportedPredictor(path)
 
     from sam_peft.inference.predictor import Predictor

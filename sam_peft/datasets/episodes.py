@@ -1,5 +1,6 @@
 """Training episodes: an augmented query view, and other views that say what to find in it."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -63,7 +64,7 @@ def class_shares(records: Sequence[Record], classes: int) -> np.ndarray:
     """(classes, images): the share of each image's labelled pixels that each class covers."""
     shares = np.zeros((classes, len(records)))
     for index, record in enumerate(records):
-        known = max(1, np.prod(record.shape) - sum(mask.area for mask in record.ignore))
+        known = max(1, math.prod(record.shape) - sum(mask.area for mask in record.ignore))
         for instance in record.instances:
             shares[instance.label, index] += instance.mask.area / known
     return shares

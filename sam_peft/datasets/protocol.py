@@ -41,7 +41,8 @@ class BenchmarkEpisodes(FewShotDataset):
         legend: dict[str, Any] | None = None,
         **folder: Any,
     ) -> None:
-        super().__init__(**folder | {"task": "regions"})
+        folder["task"] = "regions"
+        super().__init__(**folder)
         if self.split == "train" and not all_queries:
             raise UserError(
                 f"{self.root} has no test split. If the model saw none of its images, add "

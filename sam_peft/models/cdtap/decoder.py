@@ -30,7 +30,7 @@ class PromptedDecoder(nn.Module):
         """Logits (C, 1, 4 h, 4 w) for one image's `embedding` (1, ., h, w) and `fused` features."""
         if self.to_prompt is not None:
             embedding = embedding + 0.1 * self.to_prompt(dense)
-        token = self.token
+        token: Tensor | None = self.token
         if token is not None:
             classes = max(len(token), len(embedding))
             token, embedding = token.expand(classes, -1, -1), embedding.expand(classes, -1, -1, -1)

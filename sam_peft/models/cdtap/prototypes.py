@@ -45,7 +45,8 @@ class Support(NamedTuple):
 
 def as_tokens(levels: Sequence[Tensor]) -> Tensor:
     """One image's levels (width, h, w), averaged to the coarsest one's grid: (N, D)."""
-    pooled = [F.adaptive_avg_pool2d(level[None], levels[-1].shape[1:]) for level in levels]
+    _, h, w = levels[-1].shape
+    pooled = [F.adaptive_avg_pool2d(level[None], (h, w)) for level in levels]
     return torch.cat(pooled, 1)[0].flatten(1).T
 
 
@@ -57,7 +58,7 @@ def describe(levels: Sequence[Tensor], masks: Tensor, tokens: Tensor) -> Example
     sums = []
     with torch.autocast(masks.device.type, enabled=False):
         for level in levels:
-            masks = F.adaptive_avg_pool2d(masks, level.shape[1:])
+            masks = F.adaptive_avg_pool2d(masks, (level.shape[1], level.shape[2]))
             sums.append(masks.flatten(1) @ level.flatten(1).T.float() / masks[0].numel())
     share, regions = masks.flatten(1).max(0)
     regions = regions.where(share >= 0.5, UNKNOWN).to(torch.int8)
