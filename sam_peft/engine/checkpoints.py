@@ -154,7 +154,13 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         all_reduce(stopping, "max")
         if self._due or stopping or (self.save_last and steps >= runner.max_iters):
             self._due = False
-            self._save(runner, epochs, steps)
+            try:
+                self._save(runner, epochs, steps)
+            except OSError as error:
+                raise UserError(
+                    f"{self.out_dir}: step {steps} could not be saved: {error.strerror}. "
+                    "Any earlier checkpoint is whole, and --resume goes on from it."
+                ) from error
         if stopping:
             Ranks().gather(None)  # a launcher ends every rank once one has left
             tell(runner, f"Saved step {steps}. Go on with the same command and --resume.")

@@ -152,7 +152,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(fit, copied, monkeypatch):
 
     before = (copied / "iter_5.pth").read_bytes()
     monkeypatch.setattr("mmengine.fileio.LocalBackend.put", fill)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match="No space"):
         fit(copied, resume=True, steps=6)
     assert checkpoints(copied) == ["iter_5.pth"]
     assert Path((copied / "last_checkpoint").read_text()).name == "iter_5.pth"
