@@ -43,6 +43,8 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
     def before_run(self, runner: Runner) -> None:
         if not isinstance(runner._train_loop, BaseLoop):
             return  # a test
+        if self.args:  # MMEngine's hook takes any keyword
+            raise UserError(f"default_hooks.checkpoint has no setting {min(self.args)}.")
         self._run, self._load_from = identify(runner), runner._load_from
         runner.message_hub.update_info("run_identity", asdict(self._run), resumed=False)
         start = Ranks().on_first(lambda: self._choose_start(runner))

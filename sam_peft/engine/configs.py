@@ -106,6 +106,8 @@ def _check_overrides(config: Config, overrides: Mapping[str, Any]) -> None:
             raise UserError(f"--cfg-options: there is no setting {key}.{advice}")
         if type(known.get(key)) in (int, float) and isinstance(value, str):
             raise UserError(f"--cfg-options: {key} takes a number, not '{value}'.")
+        if isinstance(known.get(key), Mapping) and isinstance(value, str | int | float):
+            raise UserError(f"--cfg-options: {key} is a group of settings. Give {key}.NAME=VALUE.")
         table, _, name = key.rpartition(".")
         grouped = str(known.get("optim_wrapper.constructor")).endswith("RateGroups")
         if grouped and table == "optim_wrapper.paramwise_cfg" and key not in known:

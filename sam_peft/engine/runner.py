@@ -4,10 +4,12 @@ import itertools
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from mmengine.config import Config
@@ -21,6 +23,7 @@ from sam_peft.engine.configs import CONFIG_ERRORS, building, wrong_config
 from sam_peft.engine.distributed import check_launched, join_on_cpu
 from sam_peft.engine.hooks import ClosingHook
 from sam_peft.engine.vetting import Allowance
+from sam_peft.errors import UserError
 from sam_peft.formats.atomic import write_text
 from sam_peft.registry import RUNNERS
 
@@ -36,6 +39,7 @@ class SafeRunner(Runner):
     def setup_env(self, env_cfg: dict) -> None:
         if self.distributed and not is_distributed():
             check_launched(self.launcher)
+            warnings.filterwarnings("ignore", "Setting MKL_NUM|`broadcast_buffers` is deprecated")
             if get_device() == "cpu":
                 join_on_cpu(self.launcher)
         super().setup_env(env_cfg)
@@ -81,7 +85,13 @@ class SafeRunner(Runner):
 
     def load_or_resume(self) -> None:
         with redirect_stdout(None if self.cfg.get("quiet") else sys.stdout):  # its loader prints
-            super().load_or_resume()
+            try:
+                super().load_or_resume()
+            except (UnpicklingError, RuntimeError, EOFError) as error:
+                raise UserError(
+                    f"{self._load_from}: damaged, or not a checkpoint of tensors and plain values "
+                    f"({type(error).__name__})."
+                ) from error
 
     def dump_config(self) -> None:
         """Put off to `call_hook`, so that a refused run leaves the earlier run's copy alone."""

@@ -53,9 +53,9 @@ def train(
 
     with building(config):
         dataset = DATASETS.build(config.train_dataloader.dataset)
+        config.setdefault("must_learn", not _shortened(config))
     parts = [] if folds is None else split_folds(dataset.records, folds, dataset.seed)
     config.model.legend = asdict(dataset.legend)
-    config.setdefault("must_learn", not _shortened(config))
     if not config.resume:
         forget_folds(Path(config.work_dir))
     model = _fit(config)

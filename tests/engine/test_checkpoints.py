@@ -12,6 +12,7 @@ from mmengine.runner import Runner
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from sam_peft.engine.training import train
 from sam_peft.errors import UserError
 
 
@@ -162,3 +163,21 @@ def test_a_full_disk_leaves_the_last_checkpoint(fit, copied, monkeypatch):
 def test_two_runs_do_not_share_a_folder(fit, tmp_path):
     with FileLock(tmp_path / ".training.lock"), pytest.raises(UserError, match="another training"):
         fit(tmp_path)
+
+
+def test_a_model_of_mmseg_gets_the_same_care_from_the_stock_hooks_config(options, tmp_path):
+    def run(steps, resume=False, **given):
+        settings = {"default_hooks.checkpoint.type": "CheckpointHook"}
+        settings["model.backbone.base_channels"] = settings["model.decode_head.in_channels"] = 8
+        own = options(tmp_path, steps, settings, objects=False, **given)
+        train("mixed/unet_combined_loss", own, resume)
+
+    run(1)
+    with pytest.raises(UserError, match="finished model"):
+        run(1)
+    run(2, resume=True)
+    assert checkpoints(tmp_path) == ["iter_2.pth"]
+    earlier = (tmp_path / "iter_2.pth").read_bytes()
+    run(1, overwrite=True)
+    assert checkpoints(tmp_path) == ["iter_1.pth", "replaced.pth"]
+    assert (tmp_path / "replaced.pth").read_bytes() == earlier
