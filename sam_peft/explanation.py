@@ -7,33 +7,35 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import cv2
 import numpy as np
 
-import sam_peft
+from sam_peft.datasets.annotations import class_meta
 from sam_peft.datasets.few_shot import choose_shots, split_name
+from sam_peft.datasets.packing import class_map
 from sam_peft.engine.adapter_file import FILE_NAME
 from sam_peft.errors import UserError
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
-from sam_peft.formats.mask import paint
-from sam_peft.formats.records import Record
+from sam_peft.formats.records import Legend, Record
 from sam_peft.inference.attribution import grad_cam, last_tokens
+from sam_peft.inference.predictor import Predictor
 from sam_peft.progress import track
 from sam_peft.visualization.figures import plot_grid
 from sam_peft.visualization.overlay import draw_overlay, shrink
 
 log = logging.getLogger(__name__)
-MOST_IMAGES, TOKENS_A_SIDE, PICTURE_PIXELS = 20, 600, 400_000
-FOREGROUND_SHARE, BACKGROUND_SHARE = 0.5, 0.1
+MOST_IMAGES, MOST_TOKENS, PICTURE_PIXELS = 20, 1200, 400_000
+CLASS_SHARE, BACKGROUND_SHARE = 0.5, 0.9  # of a token's pixels
 
 
 @dataclass
 class Insight:
-    """One model's heat map of each image, and its `tokens` (N, D), some of them `foreground`."""
+    """One model's heat map of each image, and some `tokens` (N, D) with their class `labels`."""
 
     heat: list[np.ndarray]
     tokens: np.ndarray
-    foreground: np.ndarray
+    labels: np.ndarray
 
 
 def explain(
@@ -55,7 +57,7 @@ def explain(
     if any(Path(out).resolve() == record.path.parent.resolve() for record in records):
         raise UserError(f"{out} holds the images. Give the pictures another folder.")
     names = _names(models)
-    insights = [_look(path, weights, records) for path in track(models, "Explaining")]
+    insights = [_look(path, weights, records, found.legend) for path in track(models, "Explaining")]
 
     with plot_grid(Path(out, "grad_cam.png"), len(records), 1 + len(models), (3, 3)) as grid:
         for index, (row, record) in enumerate(zip(grid, records, strict=True)):
@@ -68,7 +70,7 @@ def explain(
             for axes, title in zip(row, ["Labels", *names], strict=True):
                 axes.set(xticks=[], yticks=[], title="" if index else title)
             row[0].set_ylabel(record.name)
-    _plot_tokens(Path(out, "tsne.png"), names, insights)
+    _plot_tokens(Path(out, "tsne.png"), names, insights, class_meta(found.legend, True)["classes"])
     log.info("Pictures: %s and %s", Path(out, "grad_cam.png"), Path(out, "tsne.png"))
 
 
@@ -80,24 +82,27 @@ def _names(models: Sequence[str]) -> list[str]:
     return [path.relative_to(shared).as_posix() for path in paths]
 
 
-def _look(path: str, weights: str | None, records: Sequence[Record]) -> Insight:
-    model, rng = sam_peft.load(path, weights).module, np.random.default_rng(0)
-    heat, tokens, foreground = [], [], []
+def _look(path: str, weights: str | None, records: Sequence[Record], legend: Legend) -> Insight:
+    model, rng = Predictor(path, weights).module, np.random.default_rng(0)
+    first = legend.background is not None
+    least = [BACKGROUND_SHARE] * first + [CLASS_SHARE] * len(legend.classes)
+    each = max(1, MOST_TOKENS // (len(least) * len(records)))
+    heat, tokens, labels = [], [], []
     for record in records:
-        image = read_image(record.path)
+        image, classes = read_image(record.path), class_map(record, legend)
         heat.append(grad_cam(model, image))
-        layers = [one.mask for one in record.instances], record.ignore
-        masks = [paint(own, [1] * len(own), record.shape, np.float32) for own in layers]
-        own, shares = last_tokens(model, image, np.dstack(masks))
-        covered, ignored = shares.T
-        for side, fits in (True, covered >= FOREGROUND_SHARE), (False, covered <= BACKGROUND_SHARE):
-            chosen = rng.permutation(np.flatnonzero(fits & (ignored == 0)))
-            tokens.append(own[chosen[: TOKENS_A_SIDE // len(records)]])
-            foreground += [side] * len(tokens[-1])
-    return Insight(heat, np.concatenate(tokens), np.array(foreground, bool))
+        grid = last_tokens(model, image)
+        for label, share in enumerate(least):
+            pixels = (classes == label).astype(np.float32)
+            covered = cv2.resize(pixels, grid.shape[1::-1], interpolation=cv2.INTER_AREA)
+            tokens.append(rng.permutation(grid[covered > share])[:each])
+            labels += [label] * len(tokens[-1])
+    return Insight(heat, np.concatenate(tokens), np.array(labels))
 
 
-def _plot_tokens(path: Path, names: Sequence[str], insights: Sequence[Insight]) -> None:
+def _plot_tokens(
+    path: Path, names: Sequence[str], insights: Sequence[Insight], classes: Sequence[str]
+) -> None:
     from sklearn.manifold import TSNE
 
     with plot_grid(path, 1, len(names), (4, 4)) as grid:
@@ -106,7 +111,7 @@ def _plot_tokens(path: Path, names: Sequence[str], insights: Sequence[Insight]) 
                 raise UserError(f"{name}: too few tokens for t-SNE. Give more --images.")
             perplexity = min(30, (len(insight.tokens) - 1) / 3)
             places = TSNE(perplexity=perplexity, random_state=0).fit_transform(insight.tokens)
-            for side, label in (False, "background"), (True, "foreground"):
-                axes.scatter(*places[insight.foreground == side].T, 9, lw=0, alpha=0.8, label=label)
+            for label, title in enumerate(classes):
+                axes.scatter(*places[insight.labels == label].T, 9, lw=0, alpha=0.8, label=title)
             axes.set(xticks=[], yticks=[], title=name)
         grid[0, -1].legend(loc="upper left", bbox_to_anchor=(1, 1), markerscale=2)

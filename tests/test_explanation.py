@@ -16,21 +16,25 @@ def scene(discs):
     return read_image(record.path), np.any([one.mask for one in record.instances], 0)
 
 
-def test_grad_cam_of_a_linear_last_layer_is_its_positive_logit(trained, scene):
+def test_grad_cam_before_a_linear_step_is_the_layers_share_of_the_logit(trained, scene):
     model, image = sam_peft.load(trained, device="cpu").module, scene[0][:224, :224]
-    model.fusion, model.working_scale[0] = None, 1
+    model.working_scale[0] = 1
+    heat, tile = grad_cam(model, image), torch.tensor(image).movedim(2, 0)[None]
     with torch.no_grad():
-        logits = model.encode_tiles(torch.tensor(image).movedim(2, 0)[None])[0][0, 0]
-    expected = logits.relu() / logits.max()
-    np.testing.assert_allclose(grad_cam(model, image), expected, atol=2e-3)
+        whole = model.encode_tiles(tile)[0][0, 0]
+        layer = model.foreground_head.decoder.mask_decoder.output_upscaling
+        layer.register_forward_hook(lambda module, inputs, output: 0 * output)
+        share = whole - model.encode_tiles(tile)[0][0, 0]
+    np.testing.assert_allclose(heat, share.relu() / share.max().abs(), atol=5e-3)
 
 
-def test_tokens_line_up_with_their_share_of_the_mask(trained, scene):
+def test_tokens_line_up_with_the_image(trained, scene):
     image, mask = scene
-    tokens, shares = last_tokens(sam_peft.load(trained).module, image, mask.astype(np.float32))
-    assert shares.mean() == pytest.approx(mask.mean(), rel=0.1)
-    fit = np.linalg.lstsq(np.c_[tokens, np.ones(len(tokens))], shares[:, 0])
-    assert fit[1].item() < 0.2 * shares.var() * len(shares)
+    tokens = last_tokens(sam_peft.load(trained).module, image)
+    shares = cv2.resize(mask.astype(np.float32), tokens.shape[1::-1], None, 0, 0, cv2.INTER_AREA)
+    inputs = np.c_[tokens.reshape(shares.size, -1), np.ones(shares.size)]
+    unexplained = np.linalg.lstsq(inputs, shares.ravel(), rcond=None)[1].item()
+    assert unexplained < 0.2 * shares.var() * shares.size
 
 
 def test_two_models_side_by_side(trained, discs, tmp_path):

@@ -1,16 +1,14 @@
 """Looking inside a trained model: Grad-CAM, and the encoder's last tokens."""
 
 from contextlib import ExitStack
+from copy import copy
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sam_peft.inference.maps import unpadded
-from sam_peft.models.sam.decoder import STRIDE
 from sam_peft.models.sam.encoder import PATCH
 
 
@@ -39,6 +37,8 @@ def _tile_cam(model: Any, tile: Tensor) -> Tensor:
 @torch.no_grad()
 def grad_cam(model: Any, image: np.ndarray) -> np.ndarray:
     """Grad-CAM at the foreground decoder's output upscaling: from 0 to 1, over an RGB image."""
+    model = copy(model)
+    model.mirror = False  # a mirrored tile's activations would lie in the wrong places
 
     def encode(tiles: Tensor) -> list[Tensor]:
         return [torch.stack([_tile_cam(model, tile) for tile in tiles])[:, None]]
@@ -51,8 +51,8 @@ def grad_cam(model: Any, image: np.ndarray) -> np.ndarray:
 
 
 @torch.no_grad()
-def last_tokens(model: Any, image: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The last block's tokens (N, D) of an RGB image, and the mean (N, C) of `mask` under each."""
+def last_tokens(model: Any, image: np.ndarray) -> np.ndarray:
+    """The last block's tokens (h, w, D), which span an RGB image."""
     kept: list[Tensor] = []
 
     def encode(tiles: Tensor) -> list[Tensor]:
@@ -63,8 +63,5 @@ def last_tokens(model: Any, image: np.ndarray, mask: np.ndarray) -> tuple[np.nda
     neck = model.backbone.encoder.neck
     with neck.register_forward_pre_hook(lambda _, inputs: kept.extend(inputs)), model.autocast():
         (tokens,) = model.tiling.blend(resized, encode)
-    cells = [max(1, length // STRIDE) for length in resized.shape[1::-1]]
-    small = cv2.resize(mask, cells, interpolation=cv2.INTER_AREA).reshape(*cells[::-1], -1)
-    shares = F.avg_pool2d(torch.from_numpy(small).movedim(2, 0), PATCH // STRIDE, ceil_mode=True)
-    tokens = tokens[: shares.shape[1], : shares.shape[2]]
-    return tokens.flatten(0, 1).float().cpu().numpy(), shares.flatten(1).T.numpy()
+    h, w = (max(1, round(length / PATCH)) for length in resized.shape[:2])
+    return tokens[:h, :w].float().cpu().numpy()
