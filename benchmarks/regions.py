@@ -82,8 +82,8 @@ def score(model: TAVP, records: Sequence[Record]) -> dict[str, float]:
 @torch.no_grad()
 def plain_matching(
     model: TAVP, shots: EpisodeDataset, labels: list[int], records: Sequence[Record]
-) -> float:
-    """The nearer masked average by cosine, on whichever frozen level, or sum, scores best."""
+) -> np.ndarray:
+    """The mIoU of the nearer masked average by cosine: on each frozen level, and on their sum."""
 
     def encode(tiles: torch.Tensor) -> list[torch.Tensor]:
         pixels = model.data_preprocessor.normalise(tiles)
@@ -111,10 +111,10 @@ def plain_matching(
             pairs = F.normalize(torch.stack([sums[label, level] for label in labels]), dim=2)
             margin = F.normalize(maps, dim=2) @ (pairs[:, 0] - pairs[:, 1]).T
             each.append(np.atleast_3d(cv2.resize(margin.cpu().numpy(), image.shape[1::-1])))
-        return np.dstack([*each, sum(each[:-1]), sum(each)])
+        return np.dstack([*each, sum(each)])
 
     ious = overlaps(margins, records, len(shots.legend.classes))[0][labels]
-    return ious.reshape(len(labels), -1, len(labels)).diagonal(0, 0, 2).mean(1).max()
+    return ious.reshape(len(labels), -1, len(labels)).diagonal(0, 0, 2).mean(1)
 
 
 def score_unseen(
@@ -124,9 +124,11 @@ def score_unseen(
     labels = [shots.legend.classes.index(name) for name in unseen]
     model.use_support(shots.support_images(), shots.legend, model.scale)
     ious = overlaps(model.logits, records, len(shots.legend.classes))[0].diagonal()[labels]
+    *each_level, summed = plain_matching(model, shots, labels, records)
     return {
         "mIoU of the unseen": ious.mean(),
-        "plain prototype matching": plain_matching(model, shots, labels, records),
+        "plain prototype matching": summed,
+        "the same on the level that scores best": max(each_level),
         **dict(zip(unseen, ious, strict=True)),
     }
 

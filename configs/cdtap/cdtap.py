@@ -16,14 +16,14 @@ train_dataloader = dict(
     dataset=dict(
         type="EpisodeDataset",
         task="regions",
-        views=128,
+        views=160,
         pipeline=[
-            dict(type="RandomCrop", size=224, zoom=(0.8, 1.5)),
+            dict(type="RandomCrop", size=224, zoom=(0.8, 1.6), stretch=1.25),
             dict(type="RandomColour"),
         ],
     ),
 )
-train_cfg = dict(max_iters=600)
+train_cfg = dict(max_iters=800)
 optim_wrapper = dict(
     optimizer=dict(lr=3e-3, weight_decay=0.05),
     paramwise_cfg=dict(_delete_=True, lora=1e-3, dsga=1.5e-4, fusion=1e-3, head=1e-3),

@@ -7,7 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sam_peft.models.cdtap.anchors import AnchorTransform
-from sam_peft.models.cdtap.prototypes import Support, as_tokens, enhance, similarity_prior
+from sam_peft.models.cdtap.prototypes import (
+    Support,
+    as_tokens,
+    class_axes,
+    enhance,
+    similarity_prior,
+)
 from sam_peft.registry import MODELS
 
 
@@ -92,12 +98,12 @@ class AutoPrompt(nn.Module):
         levels: Sequence[Tensor],
         sam: Sequence[Tensor],
         support: Support,
-        blind: int = 0,
+        familiar: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """The dense embedding Z (C, dim, 4 h, 4 w) and its one-channel projection, as logits.
 
-        The maps are of one image; SAM's are (1, width, h, w). The last `blind` classes get only the
-        class-agnostic inputs.
+        The maps are of one image; SAM's are (1, width, h, w). A class that is not `familiar` (C,)
+        gets only the class-agnostic inputs.
         """
         size = 4 * sam[-1].shape[2], 4 * sam[-1].shape[3]
         query = [level[0] for level in levels]
@@ -109,8 +115,7 @@ class AutoPrompt(nn.Module):
             nearness.append(_resized(prior.view(-1, 1, *level.shape[1:]), size))
         priors = torch.cat(nearness, 1).contiguous(memory_format=torch.channels_last)
 
-        axis = F.normalize(support.prototypes[:, 0] - support.prototypes[:, 1], dim=1)
-        axis[len(axis) - blind :] = 0
+        axis = class_axes(support.prototypes) * familiar[:, None]
         learnt = self.upsampler(pixels, levels, sam) * 8 * self.weighting(axis)[..., None, None]
         dense = learnt + self.from_priors(priors) + sum(moved[1:], moved[0]).to(learnt.dtype)
         dense = dense + self.block(dense)

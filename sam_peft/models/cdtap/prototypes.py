@@ -79,6 +79,11 @@ def gather(classes: Sequence[Sequence[Example]], positions: int) -> Support:
     return Support(*(torch.stack(part) for part in zip(*parts, strict=True)))
 
 
+def class_axes(prototypes: Tensor) -> Tensor:
+    """(C, D): the direction from each class's background to its foreground."""
+    return F.normalize(prototypes[:, 0] - prototypes[:, 1], dim=1)
+
+
 def cycle_matches(support: Support, query: Tensor) -> Tensor:
     """(C, 2, N): the query tokens (N, D) that each region reaches, and that lead back into it."""
     tokens = support.tokens.to(query.dtype)

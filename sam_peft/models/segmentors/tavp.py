@@ -19,7 +19,14 @@ from sam_peft.inference.maps import unpadded
 from sam_peft.inference.result import Result
 from sam_peft.models.cdtap.cnn import FrozenCNN, Whitening
 from sam_peft.models.cdtap.decoder import PromptedDecoder
-from sam_peft.models.cdtap.prototypes import Example, Support, as_tokens, describe, gather
+from sam_peft.models.cdtap.prototypes import (
+    Example,
+    Support,
+    as_tokens,
+    class_axes,
+    describe,
+    gather,
+)
 from sam_peft.models.sam.decoder import STRIDE
 from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.registry import MODELS, build_part
@@ -27,6 +34,7 @@ from sam_peft.registry import MODELS, build_part
 _Value = TypeVar("_Value")
 _CLASSES_AT_ONCE = 8
 _KEPT_POSITIONS = 32768  # over all classes: this bounds the adapter file
+_FAMILIAR = 0.15  # the least cosine with a trained class at which what was learnt of it is used
 _ABSENT = -20.0  # the logit of a class that no support image shows
 
 
@@ -45,6 +53,8 @@ class TAVP(Segmentor):
         decoded: How many of a training episode's prompts go on through SAM's decoder.
         mirror: Predict the mean of each tile and its mirror image.
     """
+
+    trained_axes: Tensor
 
     def __init__(
         self,
@@ -85,6 +95,7 @@ class TAVP(Segmentor):
         self.positions, self.blind, self.decoded, self.mirror = positions, blind, decoded, mirror
         for name in Support._fields:
             self.register_buffer(f"support_{name}", torch.zeros(0))
+        self.register_buffer("trained_axes", torch.zeros(0), persistent=False)
         self._bank: dict[Hashable, Any] = {}
 
     @property
@@ -103,6 +114,7 @@ class TAVP(Segmentor):
             with self.autocast():
                 self.whitening.fit(self.cnn(self._pixels(view)) for view in dataset.some_views())
         self._keep(self.encode_support(dataset.support_images(), self.legend, self.scale))
+        self.trained_axes = class_axes(self.support.prototypes)
 
     def use_support(
         self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend, scale: WorkingScale
@@ -208,7 +220,8 @@ class TAVP(Segmentor):
             examples.append([one.inverted() if invert else one for one in examples[0]])
             sides.append(sides[0].flip(0) if invert else sides[0])
         support, truth = gather(examples, self.positions), torch.stack(sides)
-        dense, coarse = self.auto_prompt(pixels, self._view_levels(query), sam, support, blind)
+        familiar = torch.arange(len(truth), device=truth.device) < len(labels)
+        dense, coarse = self.auto_prompt(pixels, self._view_levels(query), sam, support, familiar)
         shares = F.avg_pool2d(truth, STRIDE)
         some = torch.randperm(len(dense))[: self.decoded].tolist()
         logits = coarse[some] + self.head(sam[-1], self._fused(pixels, sam), dense[some])
@@ -229,7 +242,9 @@ class TAVP(Segmentor):
         groups = []
         for start in range(0, len(support.prototypes), _CLASSES_AT_ONCE):
             some = support.select(slice(start, start + _CLASSES_AT_ONCE))
-            dense, coarse = self.auto_prompt(pixels, levels, sam, some)
+            likeness = class_axes(some.prototypes) @ self.trained_axes.T
+            familiar = likeness.amax(1) > _FAMILIAR
+            dense, coarse = self.auto_prompt(pixels, levels, sam, some, familiar)
             groups.append(coarse + self.head(sam[-1], fused, dense))
         shown = support.prototypes[:, 0].any(1)
         return torch.cat(groups).where(shown[:, None, None, None], _ABSENT)
@@ -287,6 +302,8 @@ class TAVP(Segmentor):
         """The support takes the state's size, so that a model can go on to other classes."""
         own = zip(Support._fields, self.support, strict=True)
         self._keep(state.get(f"{prefix}support_{name}", kept).clone() for name, kept in own)
+        if len(self.support.prototypes):
+            self.trained_axes = class_axes(self.support.prototypes)
         self._bank.clear()
         super()._load_from_state_dict(state, prefix, *arguments)
 

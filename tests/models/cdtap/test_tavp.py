@@ -175,3 +175,17 @@ def test_each_config_takes_a_step_and_predicts(path, options, tmp_path):
     assert not [name for name, grad in trainable.items() if grad is None or grad.isnan().any()]
     assert model.eval().segment(np.full((50, 120, 3), 90, np.uint8)).shape == (50, 120)
     assert model.segment(np.zeros((20, 20, 3), np.uint8)).count
+
+
+def test_a_class_unlike_the_trained_ones_is_found_by_matching_alone(folder, fields, support):
+    model, image = sam_peft.load(folder), cv2.imread(str(fields / "test/images/test0.png"))
+
+    def needs_learnt_features():
+        before = model.module.logits(image)
+        model.module.auto_prompt.weighting.weight.data.neg_()
+        return not np.array_equal(model.module.logits(image), before)
+
+    model.use_support(support("water", lambda classes: classes == 2))
+    assert needs_learnt_features()
+    model.module.trained_axes = model.module.trained_axes[:2]
+    assert not needs_learnt_features()
