@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from mmengine.hooks import CheckpointHook
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
 
 from sam_peft.engine.adapter_file import FILE_NAME, read_adapter
-from sam_peft.engine.hooks import AdapterHook, ClosingHook, tell
+from sam_peft.engine.hooks import AdapterHook, ClosingHook, close_hooks, tell
 from sam_peft.engine.identity import RunIdentity, identify
 from sam_peft.engine.work_folder import (
     META_KEY,
@@ -28,6 +29,8 @@ from sam_peft.formats.atomic import atomic_path, write_text
 from sam_peft.inference.ranks import Ranks
 from sam_peft.registry import HOOKS
 
+_ECHO_SECONDS = 1.0  # `timeout` and launchers deliver one signal twice
+
 
 @HOOKS.register_module()
 class SafeCheckpointHook(CheckpointHook, ClosingHook):
@@ -39,6 +42,7 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
     """
 
     file_backend: Any
+    _asked_at = float("-inf")
 
     def before_run(self, runner: Runner) -> None:
         if not isinstance(runner._train_loop, BaseLoop):
@@ -117,9 +121,10 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
                 self.opened.callback(signal.signal, number, before)
 
     def _ask_to_stop(self, number: int, frame: Any) -> None:
-        if self._stopping:
+        if not self._stopping:
+            self._stopping, self._asked_at = True, time.monotonic()
+        elif time.monotonic() - self._asked_at > _ECHO_SECONDS:
             raise KeyboardInterrupt
-        self._stopping = True
 
     @master_only
     def _clear(self, runner: Runner) -> None:
@@ -165,6 +170,7 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
                 ) from error
         if stopping:
             Ranks().gather(None)  # a launcher ends every rank once one has left
+            close_hooks(runner)
             tell(runner, f"Saved step {steps}. Go on with the same command and --resume.")
             raise KeyboardInterrupt
         self._stopping |= steps >= runner.max_iters

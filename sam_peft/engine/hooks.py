@@ -52,6 +52,12 @@ class ClosingHook(Hook):
         self.close()
 
 
+def close_hooks(runner: Runner) -> None:
+    for hook in runner.hooks:
+        if isinstance(hook, ClosingHook):
+            hook.close()
+
+
 @HOOKS.register_module()
 class AdapterHook(Hook):
     """Gives the model its working scale, stops a run that diverges, and writes the adapter file.

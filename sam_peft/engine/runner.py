@@ -21,7 +21,7 @@ from torch import nn
 
 from sam_peft.engine.configs import CONFIG_ERRORS, building, wrong_config
 from sam_peft.engine.distributed import check_launched, join_on_cpu
-from sam_peft.engine.hooks import ClosingHook
+from sam_peft.engine.hooks import close_hooks
 from sam_peft.engine.vetting import Allowance
 from sam_peft.errors import UserError
 from sam_peft.formats.atomic import write_text
@@ -122,9 +122,7 @@ class SafeRunner(Runner):
                 raise
             raise wrong_config(self.cfg, error) from error
         finally:
-            for hook in self.hooks:
-                if isinstance(hook, ClosingHook):
-                    hook.close()
+            close_hooks(self)
 
 
 def build_runner(config: Config) -> Runner:

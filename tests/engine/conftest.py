@@ -6,7 +6,7 @@ from mmengine.hooks import Hook
 from safetensors.torch import load_file
 
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
-from sam_peft.engine.hooks import ClosingHook
+from sam_peft.engine.hooks import close_hooks
 from sam_peft.engine.runner import build_runner
 from sam_peft.registry import HOOKS
 
@@ -26,7 +26,8 @@ class Accident(Hook):
         if runner.iter == self.at:
             if self.kind == "crash":
                 raise Crash
-            signal.raise_signal(getattr(signal, self.kind))
+            for _ in range(2):  # as `timeout` does: to the process, and to its group
+                signal.raise_signal(getattr(signal, self.kind))
 
 
 @pytest.fixture(scope="session")
@@ -59,9 +60,7 @@ def fit(options):
         with pytest.raises(KeyboardInterrupt if "kind" in accident else Crash):
             runner.train()
         if build is not build_runner:  # the stock runner leaves this to the end of the process
-            for hook in runner.hooks:
-                if isinstance(hook, ClosingHook):
-                    hook.close()
+            close_hooks(runner)
 
     return run
 
