@@ -65,7 +65,7 @@ def explain(
             frame = 0, photo.shape[1], photo.shape[0], 0
             row[0].imshow(draw_overlay(photo, record, found.legend))
             for axes, insight in zip(row[1:], insights, strict=True):
-                axes.imshow(photo, extent=frame)
+                axes.imshow(photo.mean(2), "gray", vmin=0, vmax=255, extent=frame)
                 axes.imshow(insight.heat[index], "turbo", vmin=0, vmax=1, alpha=0.55, extent=frame)
             for axes, title in zip(row, ["Labels", *names], strict=True):
                 axes.set(xticks=[], yticks=[], title="" if index else title)

@@ -85,3 +85,5 @@ test_dataloader = dict(
 test_evaluator = dict(type="CocoMetric", metric="segm")
 visualizer = dict(type="DetLocalVisualizer", vis_backends=[dict(type="LocalVisBackend")])
 default_hooks = dict(visualization=dict(type="DetVisualizationHook"))
+# At a higher rate the masks all go empty, where the Dice loss has no gradient.
+optim_wrapper = dict(optimizer=dict(lr=1e-4))

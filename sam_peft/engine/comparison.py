@@ -59,8 +59,6 @@ def compare(
     paper: bool = False,
 ) -> list[Run]:
     """Do every run that `options.work_dir` lacks, rewriting its tables and plot after each."""
-    if options.launcher != "none":
-        raise UserError("A comparison runs in one process: leave out --launcher.")
     folder, shots, seeds = Path(str(options.work_dir)), sorted(set(shots)), sorted(set(seeds))
     paths = {method: method_config(method, paper) for method in methods}
     if len({path.stem for path in paths.values()}) < len(paths):
@@ -120,6 +118,8 @@ def _settings(config: Config) -> dict[str, str]:
     """What decides a run's figures, beside its images."""
     if not is_ours(config.model):
         raise UserError(f"{config.filename}: a comparison needs a model of sam_peft.")
+    if config.launcher != "none":
+        raise UserError("A comparison runs in one process, with no launcher.")
     fields = config.to_dict()
     del fields["train_dataloader"]["dataset"]["data_root"]
     names = "model", "train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler"
