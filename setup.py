@@ -37,6 +37,7 @@ setup(
         "torch>=2.7",
         "torchvision>=0.22",
         "mmengine>=0.10.7,<0.11",
+        "setuptools",  # MMEngine imports distutils, which only this provides from Python 3.12 on
         "mmcv-lite==2.1.0",
         "mmsegmentation==1.2.2",
         "mmdet==3.3.0",
