@@ -41,6 +41,12 @@ def _drop_frozen(model: nn.Module, state: dict, prefix: str, metadata: dict) -> 
 def _complete(source: str, model: nn.Module, state: dict, prefix: str, *arguments: Any) -> None:
     """Refuse a state that is not this model's, which MMEngine would only warn of."""
     own = model.state_dict(prefix=prefix)
+    identity = f"{prefix}base_identity"
+    if not torch.equal(state.get(identity, own[identity]).cpu(), own[identity].cpu()):
+        raise UserError(
+            f"{source}: not the base weights that this adapter was "
+            "trained on. Give those with --weights."
+        )
     wrong = [k for k, v in own.items() if k not in state or state[k].shape != v.shape]
     known = own.keys() | {name for name, _ in model.named_parameters(prefix.rstrip("."))}
     wrong += [name for name in state if name.startswith(prefix) and name not in known]
@@ -48,12 +54,6 @@ def _complete(source: str, model: nn.Module, state: dict, prefix: str, *argument
         raise UserError(
             f"The checkpoint is of another model than the config: {len(wrong)} tensors are "
             f"missing, extra or of another shape, such as {wrong[0]}."
-        )
-    identity = f"{prefix}base_identity"
-    if not torch.equal(state[identity].cpu(), own[identity].cpu()):
-        raise UserError(
-            f"{source}: not the base weights that this adapter was "
-            "trained on. Give those with --weights."
         )
     for name, tensor in _frozen_tensors(model, prefix).items():
         state.setdefault(name, tensor)
