@@ -9,6 +9,7 @@ import numpy as np
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_main_process
+from mmengine.registry import DefaultScope
 
 from sam_peft.datasets.few_shot import split_name
 from sam_peft.engine.adapter_file import FILE_NAME, build_model, read_adapter
@@ -51,7 +52,8 @@ def train(
         build_runner(config).train()
         return {}
 
-    with building(config):
+    # An earlier run of this process may have left another library's scope as the default.
+    with building(config), DefaultScope.overwrite_default_scope(config.get("default_scope")):
         dataset = DATASETS.build(config.train_dataloader.dataset)
         config.setdefault("must_learn", not _shortened(config))
     parts = [] if folds is None else split_folds(dataset.records, folds, dataset.seed)
