@@ -1,4 +1,5 @@
 import signal
+from uuid import uuid4
 
 import pytest
 import torch
@@ -51,7 +52,8 @@ def fit(options):
 
     def run(folder, resume=False, accident=None, name=DEFAULT_CONFIG, build=build_runner, **given):
         config = load_config(name, options(folder, **given))
-        config.resume, config.visualizer.name = resume, str(folder)
+        config.resume = resume
+        config.experiment_name = config.visualizer.name = uuid4().hex  # each run its own log
         if accident is None:
             build(config).train()
             return load_file(folder / "adapter.safetensors")

@@ -39,6 +39,8 @@ def test_a_crashed_run_resumes_to_the_same_weights_in_a_moved_folder(
     fit(moved, resume=True, accident={"at": 2, "kind": "SIGINT"}, **runner)
     assert_same(fit(moved, resume=True, **runner), unbroken)
     assert checkpoints(moved) == ["iter_5.pth"]
+    log = "".join(path.read_text() for path in moved.glob("*/*.log"))
+    assert "Resuming at step 2 of 5" in log and "Resuming at step 3 of 5" in log
 
 
 @pytest.mark.parametrize("kind", ["SIGINT", "SIGTERM"])
