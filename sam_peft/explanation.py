@@ -90,7 +90,9 @@ def _look(path: str, weights: str | None, records: Sequence[Record], legend: Leg
     heat, tokens, labels = [], [], []
     for record in records:
         image, classes = read_image(record.path), class_map(record, legend)
-        heat.append(grad_cam(model, image))
+        # Transposed convolutions leave a pattern within each token, which would hide the picture.
+        smooth = cv2.GaussianBlur(grad_cam(model, image), (0, 0), 1.5)
+        heat.append(smooth / (smooth.max() or 1))
         grid = last_tokens(model, image)
         for label, share in enumerate(least):
             pixels = (classes == label).astype(np.float32)
