@@ -1,6 +1,7 @@
 """The arguments and error handling that `sam-peft` and the scripts in `tools/` share."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Callable
@@ -69,6 +70,8 @@ def to_options(arguments: argparse.Namespace) -> "Options":
 
 def run_command(command: Callable[[], object]) -> int:
     """Run `command` with the log on the terminal, and turn a user's mistake into a message."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names that the console cannot show
     log = logging.getLogger("sam_peft")
     if not log.handlers:
         log.addHandler(logging.StreamHandler())

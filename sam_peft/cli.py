@@ -17,14 +17,14 @@ from sam_peft.arguments import (
 from sam_peft.errors import UserError
 
 if TYPE_CHECKING:
-    from sam_peft.inference.predictor import Predictor
+    from sam_peft.inference.batch import Model
 
 SUPPORT_HELP = "for a CDTAP model: segment the classes of this labelled folder, with no training"
 DATA_HELP = "a labelled folder or an annotation file"
 MODEL_HELP = "an adapter.safetensors file"
 
 
-def _load(arguments: argparse.Namespace) -> "Predictor":
+def _load(arguments: argparse.Namespace) -> "Model":
     support = getattr(arguments, "support", None)
     return sam_peft.load(arguments.model, arguments.weights, None, support, arguments.cnn_weights)
 

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from sam_peft.datasets.scale import PAD_COLOUR, WorkingScale, typical_size
+from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Record
@@ -140,6 +141,8 @@ class RandomCrop:
     framed_degrees: float = 12.0
 
     def __post_init__(self) -> None:
+        if self.size < 16 or self.size % 16:
+            raise UserError(f"RandomCrop: the size is a multiple of 16, not {self.size}.")
         self.pyramids = Pyramids()
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,9 @@ class PackImage:
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         shape = results["img"].shape[:2]
-        known = {key: results[key] for key in ("img_id", "img_path") if key in results}
+        known: dict[str, Any] = {
+            key: results[key] for key in ("img_id", "img_path") if key in results
+        }
         sample = SegDataSample(metainfo={"ori_shape": shape, "img_shape": shape, **known})
         if "record" in results:
             sample.record = record = results["record"]

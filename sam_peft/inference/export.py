@@ -117,7 +117,7 @@ def export(adapter_path: str | Path, out: str | Path, weights: str | None = None
             inputs["detail"] = torch.zeros(2, dim // 8, 20, 24), free
         outputs += list(inputs)[1:]
         head = _Graph(
-            model.instance_head,
+            model.get_submodule("instance_head"),
             lambda points, embedding, detail=None: stage.decode(embedding, detail, points),
         )
         files.append(instances_file(out))

@@ -80,7 +80,7 @@ class Finder:
             result = self._look_again(
                 image, np.clip(trained.size / size, used / 8, used * 2), result
             )
-            size = typical_size(_likely(result) or [size**2])
+            size = typical_size(_likely(result) or [round(size**2)])
         if not trained.is_usual(size * asked):
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sam_peft.errors import UserError
 from sam_peft.datasets.scale import PAD_COLOUR
+from sam_peft.errors import UserError
 
 MAX_WORKING_PIXELS = 2_000_000_000
 _GRID = 16  # tiles start at whole tokens

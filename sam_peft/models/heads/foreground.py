@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -48,7 +49,10 @@ class ForegroundHead(nn.Module):
     def forward(self, embedding: Tensor, detail: Tensor | None = None) -> Tensor:
         """Logits (B, maps, 4 h, 4 w) from the embedding (B, C, h, w) and fused features."""
         tokens, features = self.decoder(embedding)
-        logits = _PRIOR if self.fresh else apply_kernels(self.decoder.kernel(tokens), features)
+        if self.fresh:
+            logits = torch.full((), _PRIOR, device=features.device)
+        else:
+            logits = apply_kernels(self.decoder.kernel(tokens), features)
         if self.kernels is None:
             return logits
         features = _FEATURE_GAIN * features

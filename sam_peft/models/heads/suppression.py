@@ -19,7 +19,7 @@ def touching_pairs(masks: Sequence[Mask]) -> list[tuple[int, int]]:
     order = np.argsort(boxes[:, 0], kind="stable")
     left, top, right, bottom = boxes[order].T
     pairs = []
-    for at, end in enumerate(np.searchsorted(left, right)):
+    for at, end in enumerate(np.ravel(np.searchsorted(left, right))):
         near = slice(at + 1, end)
         for other in order[near][(top[near] < bottom[at]) & (bottom[near] > top[at])]:
             pairs.append((min(order[at], other), max(order[at], other)))

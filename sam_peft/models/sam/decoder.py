@@ -50,7 +50,8 @@ class SAMDecoder(nn.Module):
     def embed_points(self, points: Tensor, grid: tuple[int, int]) -> Tensor:
         """One positive point (x, y in pixels) for each mask: (B, 2) to (B, 2, C)."""
         prompts = self.prompt_encoder
-        places = self._encode_places(*((points[:, None] + 0.5) / PATCH).unbind(2), grid)
+        x, y = ((points[:, None] + 0.5) / PATCH).unbind(2)
+        places = self._encode_places(x, y, grid)
         padding = prompts.not_a_point_embed.weight.expand_as(places)
         return torch.cat([places + prompts.point_embeddings[1].weight, padding], 1)
 
