@@ -153,6 +153,7 @@ class EpisodeDataset(FewShotDataset):
         wanted: list[set[int]] = [set() for _ in self.records]
         for label, (names, own) in enumerate(zip(self.supports, self._coverage, strict=True)):
             chosen = [i for i, record in enumerate(self.records) if record.name in names]
+            chosen = chosen or self.showing[label][: len(names)].tolist()  # a fold held them out
             # Where those show no background, the image with the least of the class does.
             for index in chosen if (own[chosen] < 1).any() else [*chosen, int(own.argmin())]:
                 wanted[index].add(label)

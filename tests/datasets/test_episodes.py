@@ -100,3 +100,10 @@ def test_training_images_are_queries_only_on_request(fields):
         BenchmarkEpisodes(data_root=fields / "train", split="test")
     with pytest.raises(UserError, match="too few"):
         BenchmarkEpisodes(shots=7, data_root=fields, split="test")
+
+
+def test_a_class_whose_shot_is_held_out_takes_another_image(fields):
+    whole = EpisodeDataset(1, data_root=fields)
+    fold = EpisodeDataset(1, data_root=fields, held_out=sorted(whole.supports[0]))
+    kept = [shot.record.name for shot, own in fold.support_images() if 0 in own]
+    assert kept == [fold.records[0].name]
