@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sam_peft.inference.batch import Model
 
 SUPPORT_HELP = "for a CDTAP model: segment the classes of this labelled folder, with no training"
+SCALE_HELP = "resize first: 0.5 for twice the training photos' resolution"
 DATA_HELP = "a labelled folder or an annotation file"
 MODEL_HELP = "an adapter.safetensors file"
 
@@ -60,7 +61,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     from sam_peft.engine.testing import evaluate
 
     model = _load(arguments)
-    evaluate(model, arguments.data, arguments.out, arguments.labels)
+    evaluate(model, arguments.data, arguments.out, arguments.labels, arguments.scale)
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
@@ -100,7 +101,7 @@ def _demo(arguments: argparse.Namespace) -> None:
     options.cfg_options.setdefault("quiet", True)
     earlier = Path(arguments.work_dir, FILE_NAME)
     # An earlier demo is resumed, or replaced if its settings differ; a model of real data is safe.
-    options.overwrite = not earlier.exists() or SYNTHETIC_NOTE in read_adapter(earlier).notes
+    options.overwrite = earlier.exists() and SYNTHETIC_NOTE in read_adapter(earlier).notes
     train("dsga_lora_chickpea_10shot", options, resume=True)
     out = Path(arguments.work_dir, "predictions")
     model = sam_peft.load(arguments.work_dir, arguments.weights)
@@ -125,9 +126,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     predict.add_argument("inputs", nargs="+", metavar="INPUT", help="images, or folders of them")
     predict.add_argument("--out", required=True, metavar="DIR")
-    predict.add_argument(
-        "--scale", type=float, metavar="X", help="0.5 for twice the training photos' resolution"
-    )
+    predict.add_argument("--scale", type=float, metavar="X", help=SCALE_HELP)
     predict.add_argument("--pixel-size", type=float, metavar="SIZE", help="a pixel's side in UNIT")
     predict.add_argument("--unit", default="mm", help="the unit of --pixel-size (default: mm)")
     predict.add_argument("--labelme", action="store_true", help="also write files to correct")
@@ -139,6 +138,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     evaluate.add_argument("data", metavar="DATA", help=DATA_HELP)
     evaluate.add_argument("--out", required=True, metavar="DIR")
+    evaluate.add_argument("--scale", type=float, metavar="X", help=SCALE_HELP)
     add_labels(evaluate, task=False)
     evaluate.add_argument("--support", metavar="DIR", help=SUPPORT_HELP)
     add_weights(evaluate)
@@ -183,9 +183,19 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--work-dir", default="work_dirs/demo", metavar="DIR")
     add_run(demo)
     demo.set_defaults(run=_demo)
+    for command in train, predict, evaluate, demo:
+        command.add_argument("--cpu", action="store_true", help="use no GPU, even if there is one")
     return parser
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    if getattr(arguments, "cpu", False):
+        from mmengine.device import utils
+
+        utils.DEVICE = "cpu"  # MMEngine has no setting for it
+    arguments.run(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    return run_command(lambda: arguments.run(arguments))
+    return run_command(lambda: _run(arguments))

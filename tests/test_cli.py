@@ -75,3 +75,13 @@ def test_inspect_imports_no_torch(discs):
     done = subprocess.run([sys.executable, "-c", script, "inspect", discs], capture_output=True)
     assert done.returncode == 0
     assert b"disc" in done.stdout
+
+
+def test_no_command_overwrites_a_report_that_is_not_its_own(trained, discs, tmp_path, capsys):
+    evaluate = "evaluate", trained, discs, "--out", tmp_path
+    assert run(*evaluate, "--cpu") == run(*evaluate, "--scale", 1.1) == 0
+    assert run("train", discs, "--work-dir", tmp_path) == 1
+    (tmp_path / "report.html").write_text("mine")
+    assert run(*evaluate) == 1
+    assert capsys.readouterr().err.count("would be lost") == 2
+    assert (tmp_path / "report.html").read_text() == "mine"

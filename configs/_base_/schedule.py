@@ -6,6 +6,6 @@ optim_wrapper = dict(
     paramwise_cfg=dict(
         lora=1e-3, decoder=2e-4, fusion=1e-3, kernels=5e-4, detail_kernel=5e-4, spotlight=3e-3
     ),
-    clip_grad=dict(max_norm=1.0, foreach=True),
+    clip_grad=dict(max_norm=1.0),
 )
 param_scheduler = dict(type="WarmCosine", by_epoch=False)

@@ -15,7 +15,7 @@ from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Record
 from sam_peft.registry import TRANSFORMS
 
-_CACHE_BYTES = 1 << 30
+_CACHE_BYTES = 3 << 29
 
 
 class Pyramids:
@@ -28,9 +28,13 @@ class Pyramids:
     def get(self, path: Path, level: int) -> np.ndarray:
         if (path, level) in self._kept:
             return self._kept[path, level]
-        image = cv2.cvtColor(read_image(path), cv2.COLOR_RGB2BGR)
-        size = [max(1, length >> level) for length in image.shape[1::-1]]
-        image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
+        finer = max((kept for kept in range(level) if (path, kept) in self._kept), default=0)
+        image = self._kept.get((path, finer))
+        if image is None:
+            image = cv2.cvtColor(read_image(path), cv2.COLOR_RGB2BGR)
+        for _ in range(level - finer):  # by halves, so that the result does not depend on the start
+            size = [max(1, length // 2) for length in image.shape[1::-1]]
+            image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)
         if self._bytes + image.nbytes <= _CACHE_BYTES:
             self._kept[path, level] = image
             self._bytes += image.nbytes
@@ -143,14 +147,13 @@ class RandomCrop:
     def __post_init__(self) -> None:
         if self.size < 16 or self.size % 16:
             raise UserError(f"RandomCrop: the size is a multiple of 16, not {self.size}.")
-        self.pyramids = Pyramids()
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         record, dataset, rng = results["record"], results["dataset"], results["rng"]
         view = self._framed if dataset.scale.side else self._anywhere
         matrix = view(record, dataset.scale, dataset.legend.task == "objects", rng)
         shape = self.size, self.size
-        results["img"] = self.pyramids.warp(record, matrix, shape)
+        results["img"] = dataset.pyramids.warp(record, matrix, shape)
         results["record"] = warp_record(record, matrix, shape)
         return results
 
@@ -203,9 +206,6 @@ class PasteObjects:
     decoys: float = 0.6
     zoom: tuple[float, float] = (0.7, 1.4)
 
-    def __post_init__(self) -> None:
-        self.pyramids = Pyramids()
-
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         crop, dataset, rng = results["record"], results["dataset"], results["rng"]
         if dataset.legend.task != "objects" or rng.random() >= self.probability:
@@ -214,7 +214,7 @@ class PasteObjects:
         for decoy in [True] * rng.binomial(count, self.decoys) + [False] * count:
             source = dataset.records[rng.choice(len(dataset), p=dataset.shares)]
             if source.instances:
-                self._paste(results["img"], crop, source, dataset.scale, decoy, rng)
+                self._paste(results["img"], crop, source, dataset, decoy, rng)
         return results
 
     def _paste(
@@ -222,7 +222,7 @@ class PasteObjects:
         image: np.ndarray,
         crop: Record,
         source: Record,
-        scale: WorkingScale,
+        dataset: Any,
         decoy: bool,
         rng: np.random.Generator,
     ) -> None:
@@ -230,6 +230,7 @@ class PasteObjects:
         left, top, right, bottom = instance.mask.box
         if not left or not top or bottom == source.shape[0] or right == source.shape[1]:
             return  # the image's border has cut it
+        scale = dataset.scale
         zoom = scale.factor * _to_typical(source, scale) * log_uniform(rng, *self.zoom)
         place = rng.random(2) * crop.shape[::-1]
         if crop.instances and not decoy and rng.random() < self.beside:
@@ -252,7 +253,7 @@ class PasteObjects:
                 return
         pixels = np.asarray(mask)
         alpha = cv2.GaussianBlur(pixels.astype(np.float32), (5, 5), 1.0)
-        pasted = self.pyramids.warp(source, matrix, crop.shape)
+        pasted = dataset.pyramids.warp(source, matrix, crop.shape)
         image[:] = cv2.blendLinear(pasted, image, alpha, 1 - alpha)
         crop.instances = [
             replace(other, mask=Mask.from_array(np.asarray(other.mask) & ~pixels)) if hid else other

@@ -13,6 +13,7 @@ from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import Dataset, Sampler
 
 from sam_peft.datasets.annotations import class_meta
+from sam_peft.datasets.crops import Pyramids
 from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.errors import UserError
@@ -104,7 +105,7 @@ class FewShotDataset(Dataset):
         if shots is None and max_shots is not None:
             shots = min(max_shots, len(records))
         self.records = [r for r in choose_shots(records, shots, seed) if r.name not in held_out]
-        self._scale = scale or {}
+        self._scale, self.pyramids = scale or {}, Pyramids()
         self.pipeline = Compose([TRANSFORMS.build(step) for step in pipeline])
         self.metainfo = class_meta(self.legend, background)
 

@@ -86,8 +86,10 @@ class PackTargets:
         record, legend = results["record"], results["dataset"].legend
         maps = np.zeros((len(legend.classes) + 1, *record.shape), np.float32)
         points = np.zeros((len(record.instances), 2), np.float32)
-        for instance, point in zip(record.instances, points, strict=True):
+        pairs = zip(record.instances, points, strict=True)
+        for instance, point in sorted(pairs, key=lambda pair: -pair[0].mask.area):
             mask = instance.mask
+            maps[(slice(-1), *mask.slices)] *= ~mask.crop  # the smaller object's class wins
             maps[instance.label][mask.slices][mask.crop] = 1
             if legend.task == "regions":
                 continue

@@ -69,6 +69,8 @@ def measure_scale(
 ) -> WorkingScale:
     """The scale at which a typical object, or a region's typical part, has the given root area.
 
+    A typical image is never made smaller than a `crop`, which would save nothing.
+
     Where the whole of a typical image then about fits one `crop`, and its regions stand against a
     background, as organs do, the frame is what stays the same: each image is resized to the crop.
     `side` asks for such a resizing outright.
@@ -78,7 +80,7 @@ def measure_scale(
         areas = [[instance.mask.area for instance in record.instances] for record in records]
         size = typical_size([area for image in areas for area in image])
         sizes = [typical_size(image) for image in areas if image]
-        factor = min(max_factor, object_size / size)
+        factor = min(max_factor, max(object_size / size, crop / frame))
         return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame)
     size = _region_size(records)
     factor = min(max_factor, max(region_size / size, crop / frame))

@@ -17,6 +17,7 @@ from sam_peft.engine.adapter_file import FILE_NAME, read_adapter
 from sam_peft.engine.hooks import AdapterHook, ClosingHook, close_hooks, tell
 from sam_peft.engine.identity import RunIdentity, identify
 from sam_peft.engine.work_folder import (
+    LOCK,
     META_KEY,
     POINTER,
     last_checkpoint,
@@ -64,7 +65,7 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         """The file to go on from, or None for a fresh run."""
         folder, overwrite = Path(runner.work_dir), runner.cfg.get("overwrite")
         try:
-            self.opened.enter_context(FileLock(folder / ".training.lock", timeout=0))
+            self.opened.enter_context(FileLock(folder / LOCK, timeout=0))
         except Timeout as error:
             raise UserError(f"{folder}: another training is running in it.") from error
         found = self._earlier_run(folder) if runner._resume else None

@@ -1,8 +1,10 @@
 """Scoring a trained model on labelled images."""
 
 import logging
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from mmengine.config import Config
@@ -22,8 +24,10 @@ from sam_peft.engine.training import headline, predictions
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED, score_results
 from sam_peft.inference.batch import Model
+from sam_peft.inference.ledger import Ledger
 
 log = logging.getLogger(__name__)
+_PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
 
 
 def run_test(
@@ -64,7 +68,7 @@ def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
     report = {
         "type": "sam_peft.ReportMetric",
         "title": "Score",
-        "notes": [] if dataset.get("data_root") else [SYNTHETIC_NOTE],
+        "notes": [_PERHAPS_SEEN] if dataset.get("data_root") else [SYNTHETIC_NOTE],
         "out_dir": str(Path(config.work_dir, "test")),
         "out_file": outputs.out,
         "show_dir": outputs.show_dir,
@@ -75,16 +79,29 @@ def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
 
 
 def evaluate(
-    model: Model, data: str | Path, out: str | Path, labels: str | None = None
+    model: Model,
+    data: str | Path,
+    out: str | Path,
+    labels: str | None = None,
+    scale: float | None = None,
 ) -> dict[str, float]:
     """Score `model` on the held-out split of `data`, or on all of a folder without splits."""
+    out, files = Path(out), ("metrics.json", "report.html")
+    ledger = Ledger(out, out / ".sam_peft" / "evaluation")
+    ledger.check(out / name for name in files)
     dataset = FewShotDataset(str(data), split="test", labels=labels, legend=asdict(model.legend))
     for note in dataset.data.notes:
         log.info(note)
     which = f"the {dataset.split} split" if len(dataset.data.splits) > 1 else "all images"
     notes = [*model.notes, f"Scored on {which} of {Path(data).resolve().name}."]
-    pairs = predictions(model, dataset.records)
-    metrics = score_results(pairs, model.legend, Path(out), title="Evaluation", notes=notes)
+    if dataset.split == "train":
+        notes.append(_PERHAPS_SEEN)
+    pairs = predictions(lambda image: model(image, scale=scale), dataset.records)
+    with TemporaryDirectory() as drafts:
+        metrics = score_results(pairs, model.legend, Path(drafts), title="Evaluation", notes=notes)
+        for name in files:
+            with ledger.writing(out / name) as draft:
+                shutil.copyfile(Path(drafts, name), draft)
     log.info("%s", headline(metrics))
     log.info("Report: %s", Path(out, "report.html"))
     return metrics

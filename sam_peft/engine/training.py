@@ -24,7 +24,7 @@ from sam_peft.engine.configs import (
 from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
 from sam_peft.engine.hooks import unwrapped
 from sam_peft.engine.runner import build_runner
-from sam_peft.engine.work_folder import refuse_finished
+from sam_peft.engine.work_folder import refuse_finished, refuse_foreign
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import score_results
 from sam_peft.formats.images import read_image
@@ -46,6 +46,8 @@ def train(
     config.resume = resume or config.get("resume", False)
     if not (config.resume or config.overwrite):
         refuse_finished(Path(config.work_dir))
+    if not config.overwrite:
+        refuse_foreign(Path(config.work_dir), Path(config.filename))
     if not is_ours(config.model):
         if folds is not None:
             raise UserError(f"{config.filename}: --folds needs a model of sam_peft.")

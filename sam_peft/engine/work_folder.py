@@ -12,6 +12,7 @@ from sam_peft.engine.identity import RunIdentity
 from sam_peft.errors import UserError
 
 POINTER = "last_checkpoint"
+LOCK = ".training.lock"
 META_KEY = "sam_peft"
 
 
@@ -63,3 +64,13 @@ def refuse_finished(folder: Path) -> None:
             f"{folder} holds a finished model. Give another --work-dir, --overwrite to replace "
             "it, or --resume to score it again or train it longer."
         )
+
+
+def refuse_foreign(folder: Path, config_file: Path) -> None:
+    """Training replaces these files, so they must be from an earlier training."""
+    if (folder / POINTER).exists() or (folder / FILE_NAME).exists() or (folder / LOCK).exists():
+        return
+    names = "report.html", "metrics.json", config_file.name
+    for path in [*(folder / name for name in names), *folder.glob("iter_*.pth")]:
+        if path.exists() and path.resolve() != config_file.resolve():
+            raise UserError(f"{path} would be lost. Give another --work-dir, or --overwrite.")

@@ -1,5 +1,6 @@
 """Images as users have them, read as upright 8-bit RGB."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from PIL import Image, ImageOps
 from sam_peft.errors import UserError
 from sam_peft.formats.decoding import TOO_LARGE, image_header, pillow_pixels, read_pixels
 from sam_peft.formats.files import absolute, fold, is_image, walk
-from sam_peft.formats.layout import photos
+from sam_peft.formats.layout import find_masks, photos
 from sam_peft.formats.limits import MAX_PIXELS
 
 _FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
@@ -33,6 +34,8 @@ def _eight_bit(pixels: np.ndarray) -> np.ndarray:
     top = next((scale for scale in _FULL_SCALES if high <= scale), high)
     if low == high or (low >= 0 and high - low > top / 8):
         low, high = 0, top
+    elif pixels.dtype.kind in "iu":
+        high = max(high, low + 255)  # or the noise of an empty frame would fill the range
     result = np.empty(pixels.shape, np.uint8)
     for row in range(0, len(pixels), 256):
         scaled = (pixels[row : row + 256].astype(np.float64).clip(low, high) - low) / (high - low)
@@ -80,6 +83,13 @@ def find_images(
             continue
         files = walk(path)
         images = photos(files, path)
+        masks = sorted(mask for group in find_masks(files, path).values() for mask in group)
+        if masks and images:
+            logging.getLogger(__name__).warning(
+                "Left out as masks: %d files, such as %s. If they are photos, give them by name.",
+                len(masks),
+                masks[0],
+            )
         if skipped and not path.resolve().is_relative_to(skipped):
             images = [i for i in images if not i.parent.resolve().is_relative_to(skipped)]
         if not images:

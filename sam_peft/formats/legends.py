@@ -46,14 +46,15 @@ def as_objects(data: Data, outlined: Container[Path] = ()) -> Data:
 
 
 def as_regions(data: Data) -> Data:
-    """One mask a class. Where classes overlap, the later shape covers the earlier."""
+    """One mask a class. Where classes overlap, the smaller shape covers the larger."""
     legend = replace(data.legend, task="regions")
     if not legend.values:
         count = len(legend.classes)
         legend = replace(legend, values=(255,) if count == 1 else tuple(range(1, count + 1)))
 
     def change(record: Record) -> Record:
-        masks, labels = [i.mask for i in record.instances], [i.label + 1 for i in record.instances]
+        by_size = sorted(record.instances, key=lambda instance: -instance.mask.area)
+        masks, labels = [i.mask for i in by_size], [i.label + 1 for i in by_size]
         canvas = paint(masks, labels, record.shape, np.min_scalar_type(len(legend.classes)))
         scores = {instance.label: instance.score for instance in record.instances}
         regions = enumerate(shapes.by_value(canvas, 0, 0, record.shape))

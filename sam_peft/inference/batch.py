@@ -121,6 +121,10 @@ def _predict(
                 result = model(image, scale=scale)
             except UserError as error:
                 failed.append(str(error) if reading.exception() else f"{job.path}: {error}")
+            except (MemoryError, RuntimeError) as error:
+                if isinstance(error, RuntimeError) and "memory" not in str(error):
+                    raise
+                failed.append(f"{job.path}: too large for the memory. Give a lower --scale.")
             else:
                 if writing:
                     writing.result()

@@ -19,6 +19,7 @@ from sam_peft.models.heads.windows import Decode, Features, decode_points, to_ma
 from sam_peft.models.sam.decoder import STRIDE
 
 _CANDIDATE, _LIKELY = 0.25, 0.5  # scores
+_MOST_PIXELS_AGAIN = 2e8  # a larger second look would take gigabytes that nobody asked for
 _OTHER_FRAME = 2.2  # beyond this ratio of sides, an image may be a resized copy of its kind
 
 
@@ -28,7 +29,7 @@ class ObjectStage:
 
     decode: Decode
     sampler: Sampler
-    suppression: Callable[[Sequence[Mask]], list[int]]
+    suppression: Callable[[Sequence[Instance]], list[Instance]]
     windows: Sequence[int | None]
     threshold: float
     second_look: Sequence[float] | None
@@ -88,13 +89,17 @@ class Finder:
     def _look_again(self, image: np.ndarray, scale: float, first: Result) -> Result:
         """The objects at `scale`, and the surest of `first` that are too small to show there."""
         assert self.objects is not None
+        if np.prod(self.scale.shape(image.shape, scale)) > _MOST_PIXELS_AGAIN:
+            return first
         second = self._look(image, scale)
+        if len(_likely(first)) >= 3 and not _likely(second):
+            return first
         sure = np.median([one.score for one in first.instances if one.score > _LIKELY])
         tiny = (0.4 * self.scale.size / scale) ** 2
         both = second.instances + [
             one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure
         ]
-        kept = [both[index] for index in self.objects.suppression([one.mask for one in both])]
+        kept = self.objects.suppression(both)
         return replace(second, instances=sorted(kept, key=lambda instance: -instance.score))
 
     def _look(self, image: np.ndarray, scale: float | None) -> Result:
@@ -104,9 +109,10 @@ class Finder:
         resized = self.tiling.resize(image, self.scale.shape(shape, scale))
         zoom = resized.shape[1] / shape[1], resized.shape[0] / shape[0]
         logits, *features = self.tiling.blend(resized, self.encode)
-        chances = probability(unpadded(logits, resized))
+        maps = probability(unpadded(logits, resized))
+        chances = maps[..., :classes]
         size = self.scale.size * self.scale.zoom(shape).mean()
-        points, heights = sample_prompts(stage.sampler, chances, classes, size)
+        points, heights = sample_prompts(stage.sampler, maps, classes, size)
 
         whole, pieces, windows = [], [], []
         for decoded in decode_points(stage.decode, Features(*features), points, stage.windows):
@@ -124,10 +130,8 @@ class Finder:
             whole.append(Instance(mask, 0, max(pieces[index].score for index in group)))
 
         whole.sort(key=lambda instance: -instance.score)
-        kept = [whole[index] for index in stage.suppression([one.mask for one in whole])]
-        chances = chances[..., :classes]
-        instances = [replace(one, label=_vote(one.mask, chances, zoom)) for one in kept]
-        return Result(self.legend, shape, instances, as_bytes(chances.max(2)))
+        named = [replace(one, label=_vote(one.mask, chances, zoom)) for one in whole]
+        return Result(self.legend, shape, stage.suppression(named), as_bytes(chances.max(2)))
 
 
 def _likely(result: Result) -> list[int]:

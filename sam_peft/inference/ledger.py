@@ -45,7 +45,7 @@ class Ledger:
             and not (self.wrote(path) and _digest(path) in self._page(path).read_bytes())
         ]
         if theirs:
-            cause = "has been edited" if self.wrote(theirs[0]) else "is not from a prediction"
+            cause = "has been edited" if self.wrote(theirs[0]) else "is not from this command"
             more = f" (and {len(theirs) - 1} more)" if len(theirs) > 1 else ""
             raise UserError(
                 f"{theirs[0]}{more} {cause} and would be lost. Choose another --out, or move it."

@@ -121,3 +121,8 @@ def test_nothing_to_find_is_an_error(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(UserError, match=path.name):
             find_images([path])
+
+
+def test_an_empty_deep_frame_stays_flat():
+    noise = np.random.default_rng(0).normal(300, 4, (64, 64)).astype(np.uint16)
+    assert read_image(noise).max() < 40

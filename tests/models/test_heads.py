@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sam_peft.formats.mask import Mask
+from sam_peft.formats.records import Instance
 from sam_peft.models.heads import prompts
 from sam_peft.models.heads.suppression import MaskSuppression, group_pieces, touching_pairs, union
 from sam_peft.models.heads.windows import Decoded, to_mask
@@ -42,8 +43,11 @@ def test_a_grid_centroid_on_background_moves_onto_foreground():
 
 def test_suppression_by_iou_and_by_containment():
     masks = [box(0, 0, 10, 10), box(1, 0, 11, 10), box(2, 2, 5, 5), box(7, 0, 17, 10)]
-    assert MaskSuppression(containment=None)(masks) == [0, 2, 3]
-    assert MaskSuppression()(masks) == [0, 3]
+    a, b, c, d = map(Instance, masks)
+    assert MaskSuppression(containment=None)([a, b, c, d]) == [a, c, d]
+    assert MaskSuppression()([a, b, c, d]) == [a, d]
+    same, inside = Instance(b.mask, label=1), Instance(c.mask, label=1)
+    assert MaskSuppression()([a, same, inside]) == [a, inside]
 
 
 def test_the_sweep_finds_every_overlapping_pair():

@@ -8,6 +8,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from sam_peft.formats.mask import Mask
+from sam_peft.formats.records import Instance
 from sam_peft.registry import MODELS
 
 Box = tuple[int, int, int, int]
@@ -32,23 +33,27 @@ class MaskSuppression:
     """Drops a mask that overlaps a better one by more than a threshold.
 
     `iou` is equation 13 of the DSGA paper. `containment` is the share of the smaller mask that lies
-    inside the larger, which also removes parts of objects; None switches it off.
+    inside the larger, which also removes parts of objects; None switches it off. It holds within
+    a class only, since a lesion may lie on a leaf.
     """
 
     iou: float = 0.75
     containment: float | None = 0.6
 
-    def __call__(self, masks: Sequence[Mask]) -> list[int]:
-        """The indices to keep, of masks that are sorted best first."""
+    def __call__(self, found: Sequence[Instance]) -> list[Instance]:
+        """Those to keep, of objects that are sorted best first."""
+        masks = [instance.mask for instance in found]
         kept = np.ones(len(masks), bool)
         for better, worse in touching_pairs(masks):
             if kept[better] and kept[worse]:
                 a, b = masks[better], masks[worse]
                 shared = a.overlap(b)
                 kept[worse] = shared <= self.iou * (a.area + b.area - shared) and (
-                    self.containment is None or shared <= self.containment * min(a.area, b.area)
+                    self.containment is None
+                    or found[better].label != found[worse].label
+                    or shared <= self.containment * min(a.area, b.area)
                 )
-        return np.flatnonzero(kept).tolist()
+        return [found[index] for index in np.flatnonzero(kept)]
 
 
 def _area_within(mask: Mask, box: Box) -> int:

@@ -65,7 +65,9 @@ def decode_boxes(
     detail = None
     if features.detail is not None:
         detail = _gather(features.detail, corners // STRIDE, 4 * h, 4 * w).float()
-    return decode(embedding, detail, torch.as_tensor(points, device=device).float() - corners)
+    return decode(
+        embedding, detail, torch.as_tensor(points, dtype=torch.float32, device=device) - corners
+    )
 
 
 def decode_points(

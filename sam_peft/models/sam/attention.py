@@ -17,7 +17,7 @@ def _offset_table(table: Tensor, size: int) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """softmax(query key^T) value, for (groups, tokens, channels)."""
-    if query.device.type != "cpu" or torch.compiler.is_exporting():
+    if query.device.type == "cuda" or torch.compiler.is_exporting():
         return F.scaled_dot_product_attention(query[None], key[None], value[None], scale=1.0)[0]
     # PyTorch's fused CPU kernel needs values as wide as the keys, and is slower than this.
     tokens = query.shape[1]
