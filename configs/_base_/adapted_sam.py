@@ -14,6 +14,6 @@ model = dict(
     ),
     tiling=dict(size=224, overlap=16),
     score_threshold=0.5,
-    threshold_range=(0.35, 0.55),
+    threshold_range=(0.3, 0.75),
     second_look=(0.6, 1.35),
 )

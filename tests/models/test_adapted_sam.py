@@ -10,6 +10,7 @@ import sam_peft
 from sam_peft.engine.configs import Options, load_config
 from sam_peft.engine.runner import build_runner
 from sam_peft.formats.images import read_image
+from sam_peft.models.segmentors.adapted_sam import unbiased_threshold
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +56,11 @@ def test_counts_hold_at_another_resolution_and_the_scale_is_named(model, discs, 
 @pytest.mark.parametrize("shape", [(1, 1), (8, 3000), (300, 300)])
 def test_an_empty_image_of_any_shape_has_no_objects(model, shape):
     assert model(np.full((*shape, 3), 50, np.uint8)).count == 0
+
+
+def test_the_threshold_falls_between_false_and_true_scores():
+    true = np.linspace(0.84, 0.9, 100).tolist()
+    assert 0.62 < unbiased_threshold([0.4, 0.55, 0.62, *true], 100, 0.3, 0.75) < 0.75
+    assert unbiased_threshold([0.88, *true], 100, 0.3, 0.75) < 0.72  # one was left unlabelled
+    spread = np.linspace(0.25, 0.95, 141).tolist()  # the best 100 start at 0.455
+    assert unbiased_threshold(spread, 100, 0.3, 0.75) == pytest.approx(0.95 * 0.455, abs=0.015)

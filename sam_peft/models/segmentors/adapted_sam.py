@@ -115,7 +115,16 @@ class AdaptedSAM(Segmentor):
             ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]
             scores += [one.score for one, share in zip(found, ignored, strict=True) if share < 0.5]
             true += len(record.instances)
-        choices = np.linspace(*self.threshold_range, 41)
-        bias = np.abs((np.array(scores)[:, None] >= choices).sum(0) - true)
-        # Few objects are weak evidence: of thresholds that are about as good, the middle one wins.
-        self.score_threshold.fill_(choices[(bias + 30 * np.abs(choices - choices.mean())).argmin()])
+        self.score_threshold.fill_(unbiased_threshold(scores, true, *self.threshold_range))
+
+
+def unbiased_threshold(scores: Sequence[float], true: int, low: float, high: float) -> float:
+    """The threshold that keeps about `true` of the training images' scores, with a margin.
+
+    New images score a little lower, and not quite alike. So a threshold is judged by the miscounts
+    all round it, which also keeps one unlabelled object from pulling it up among the true scores.
+    """
+    choices = np.linspace(low, high, 81)
+    nearby = choices[:, None] + np.linspace(-0.08, 0.08, 17)
+    kept = len(scores) - np.searchsorted(0.95 * np.sort(scores), nearby)
+    return float(choices[(np.abs(kept - true).mean(1) + 2 * np.abs(choices - 0.5)).argmin()])
