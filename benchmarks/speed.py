@@ -121,13 +121,21 @@ def sizes() -> Rows:
         timing = case("call", adapter, folder)
         each = f"{timing.note}; {timing.seconds / pixels:.2f} s a megapixel"
         yield f"`model(image)`, {name}, {pixels:.1f} MP", replace(timing, note=each)
-    yield "all after the encoder", case("after_the_encoder", adapter, mosaic(2, 2) / "0.jpg")
-    yield "`sam-peft predict`, 4 x 4 scans", predict(adapter, mosaic(4, 4))
-    for copies in 1, 200:
+    for zoom in 0.5, 2:
+        path, scan = WORK / f"zoom{zoom}.png", cv2.imread(str(mosaic(1, 1) / "0.jpg"))
+        cv2.imwrite(str(path), cv2.resize(scan, None, None, zoom, zoom, cv2.INTER_AREA))
         yield (
-            f"`sam-peft predict`, {copies} of 0.25 MP",
-            predict(adapter, mosaic(1, 1, copies, 500)),
+            f"`model(image)`, that scan at {zoom} times the resolution",
+            case("call", adapter, path),
         )
+    yield "all after the encoder", case("after_the_encoder", adapter, mosaic(1, 2) / "0.jpg")
+    yield "`sam-peft predict`, 4 x 4 scans", predict(adapter, mosaic(4, 4))
+
+
+def batches() -> Rows:
+    for copies in 1, 200:
+        timing = predict(model("seeds"), mosaic(1, 1, copies, 500))
+        yield f"`sam-peft predict`, {copies} of 0.25 MP", timing
 
 
 def commands() -> Rows:
@@ -151,7 +159,8 @@ def regions() -> Rows:
 
 
 GROUPS = {
-    group.__name__: group for group in (headline, encoder, adapters, sizes, commands, regions)
+    group.__name__: group
+    for group in (headline, encoder, adapters, sizes, batches, commands, regions)
 }
 
 if __name__ == "__main__":
