@@ -41,7 +41,8 @@ def trained(name: str, options: Options) -> TAVP:
     encode = model.backbone.forward
 
     def remembered(pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        key = hashlib.sha256(pixels.cpu().numpy().tobytes()).digest() + bytes(model.base_identity)
+        key = hashlib.sha256(pixels.cpu().numpy().tobytes()).digest()
+        key += bytes(model.base_identity) + bytes(model.backbone.out_indices)
         if key not in _encoded:
             _encoded[key] = encode(pixels)
         return _encoded[key]
