@@ -53,7 +53,7 @@ class MaskSuppression:
                     or found[better].label != found[worse].label
                     or shared <= self.containment * min(a.area, b.area)
                 )
-        return [found[index] for index in np.flatnonzero(kept)]
+        return [one for one, keep in zip(found, kept, strict=True) if keep]
 
 
 def _area_within(mask: Mask, box: Box) -> int:
