@@ -94,7 +94,7 @@ class Finder:
         second = self._look(image, scale)
         if len(_likely(first)) >= 3 and not _likely(second):
             return first
-        sure = np.median([one.score for one in first.instances if one.score > _LIKELY])
+        sure = np.median([one.score for one in second.instances if one.score > _LIKELY] or [1])
         tiny = (0.4 * self.scale.size / scale) ** 2
         both = second.instances + [
             one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure

@@ -9,6 +9,7 @@ from PIL import Image
 import sam_peft
 from sam_peft.engine.configs import Options, load_config
 from sam_peft.engine.runner import build_runner
+from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
 from sam_peft.models.segmentors.adapted_sam import unbiased_threshold
 
@@ -48,7 +49,12 @@ def test_counts_hold_at_another_resolution_and_the_scale_is_named(model, discs, 
     image = cv2.resize(read_image(discs / "test" / "test2.png"), None, fx=zoom, fy=zoom)
     result = model(image)
     assert result.count == 7
-    assert result.suggested_scale == pytest.approx(1 / zoom, rel=0.2)
+    splits = read_data(discs).splits
+    usual, own = (
+        np.median([one.mask.area for record in records for one in record.instances]) ** 0.5
+        for records in (splits["train"], splits["test"][2:])
+    )
+    assert result.suggested_scale == pytest.approx(usual / (own * zoom), rel=0.15)
     mended = model(image, scale=result.suggested_scale)
     assert (mended.count, mended.suggested_scale) == (7, None)
 
