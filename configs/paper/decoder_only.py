@@ -13,7 +13,7 @@ model = dict(
         suppression=dict(type="MaskSuppression", iou=0.75, containment=None),
         loss=dict(type="CombinedLoss"),
         windows=[None],
-        prompts=8,
+        prompts=4,
         own_prompts=0,
         spotlight=False,
     ),
