@@ -13,8 +13,8 @@ import torch
 from measure import Timing, best_of, product_rate, share_of_rate
 
 from sam_peft.formats.images import find_images, read_image
+from sam_peft.models.sam.precision import autocast
 from sam_peft.models.sam.weights import SAMWeights
-from sam_peft.models.segmentors.precision import autocast
 
 CPU = torch.device("cpu")
 
@@ -136,7 +136,7 @@ def call(adapter: str, images: str, most: str = "4") -> Timing:
 def after_the_encoder(adapter: str, image: str) -> Timing:
     """All of `predict_images` but the backbone's time."""
     import sam_peft
-    from sam_peft.inference.batch import predict_images
+    from sam_peft.prediction.batch import predict_images
 
     model, marks = sam_peft.load(adapter), []
     count = model(image).count

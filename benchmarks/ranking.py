@@ -12,8 +12,8 @@ import sam_peft
 from sam_peft.datasets.few_shot import choose_shots
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
 from sam_peft.engine.runner import build_runner
-from sam_peft.engine.testing import evaluate
 from sam_peft.formats.folders import read_data
+from sam_peft.prediction.evaluation import evaluate
 
 
 def main() -> None:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sam_peft.inference.export import ExportedPredictor
-    from sam_peft.inference.predictor import Predictor
+    from sam_peft.prediction.export import ExportedPredictor
+    from sam_peft.prediction.predictor import Predictor
 
 __version__ = "0.1.0"
 
@@ -25,12 +25,12 @@ def load(
     """
     if Path(path).suffix.lower() == ".onnx":
         from sam_peft.errors import UserError
-        from sam_peft.inference.export import ExportedPredictor
+        from sam_peft.prediction.export import ExportedPredictor
 
         if support is not None:
             raise UserError(f"{path}: --support needs the adapter file of a CDTAP model.")
         return ExportedPredictor(path)
 
-    from sam_peft.inference.predictor import Predictor
+    from sam_peft.prediction.predictor import Predictor
 
     return Predictor(path, weights, device, support, cnn_weights)

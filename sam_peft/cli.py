@@ -17,7 +17,7 @@ from sam_peft.arguments import (
 from sam_peft.errors import UserError
 
 if TYPE_CHECKING:
-    from sam_peft.inference.batch import Model
+    from sam_peft.prediction.batch import Model
 
 SUPPORT_HELP = "for a CDTAP model: segment the classes of this labelled folder, with no training"
 SCALE_HELP = "resize first: 0.5 for twice the training photos' resolution"
@@ -41,7 +41,7 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from sam_peft.inference.batch import predict_images
+    from sam_peft.prediction.batch import predict_images
 
     failed = predict_images(
         _load(arguments),
@@ -58,7 +58,7 @@ def _predict(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from sam_peft.engine.testing import evaluate
+    from sam_peft.prediction.evaluation import evaluate
 
     model = _load(arguments)
     evaluate(model, arguments.data, arguments.out, arguments.labels, arguments.scale)
@@ -85,7 +85,7 @@ def _explain(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from sam_peft.inference.export import export
+    from sam_peft.prediction.export import export
 
     for path in export(arguments.model, arguments.out, arguments.weights):
         print(f"Wrote {path}")
@@ -95,7 +95,7 @@ def _demo(arguments: argparse.Namespace) -> None:
     from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, sample_folder
     from sam_peft.engine.adapter_file import FILE_NAME, read_adapter
     from sam_peft.engine.training import train
-    from sam_peft.inference.batch import predict_images
+    from sam_peft.prediction.batch import predict_images
 
     options = to_options(arguments)
     options.cfg_options.setdefault("quiet", True)

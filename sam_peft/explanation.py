@@ -19,7 +19,7 @@ from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Legend, Record
 from sam_peft.inference.attribution import grad_cam, last_tokens
-from sam_peft.inference.predictor import Predictor
+from sam_peft.prediction.predictor import Predictor
 from sam_peft.progress import track
 from sam_peft.visualization.figures import plot_grid
 from sam_peft.visualization.overlay import draw_overlay, shrink

@@ -1,6 +1,6 @@
 """`sam-peft inspect`: what training would read from a folder, without loading a model."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from sam_peft.errors import UserError
 from sam_peft.formats.coco import is_generated, write_coco
-from sam_peft.formats.files import fold
+from sam_peft.formats.files import unique_stems
 from sam_peft.formats.folders import refuse, survey
 from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Data, Legend, Record, Task
@@ -49,16 +49,6 @@ def describe(data: Data) -> str:
     return "\n".join(lines)
 
 
-def _overlay_paths(records: list[Record], out: Path) -> list[Path]:
-    """`a.png` is drawn as `a.jpg`, unless there is an `a.tif` too."""
-    stems = [record.name.rpartition(".")[0] for record in records]
-    uses = Counter(map(fold, stems))
-    return [
-        out / "overlays" / f"{record.name if uses[fold(stem)] > 1 else stem}.jpg"
-        for record, stem in zip(records, stems, strict=True)
-    ]
-
-
 def _check_out(out: Path, inputs: list[Path], records: list[Record]) -> None:
     """Only what an earlier `inspect` wrote may be replaced, and never while it is the input."""
     target, overlays = out / "annotations.json", (out / "overlays").resolve()
@@ -96,7 +86,8 @@ def inspect(
         out = Path(out)
         _check_out(out, [Path(data), *found.inputs], records)
         write_coco(out / "annotations.json", read.legend, records)
-        for record, path in zip(records, _overlay_paths(records, out), strict=True):
+        for record, stem in zip(records, unique_stems([r.name for r in records]), strict=True):
+            path = out / "overlays" / f"{stem}.jpg"
             try:
                 write_overlay(path, read_image(record.path), record, read.legend)
             except UserError as error:

@@ -1,11 +1,3 @@
-_base_ = ["decoder_only.py"]
+_base_ = ["blv_d.py"]
 
-model = dict(
-    backbone=dict(
-        adapters=dict(
-            ba=dict(type="Bottleneck", zero_init=False),
-            lora=dict(type="LoRA"),
-            vpt=dict(type="VPT", grid=64, blocks=[0]),
-        )
-    )
-)
+model = dict(backbone=dict(adapters=dict(vpt=dict(blocks=[0]))))

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from sam_peft.datasets.packing import class_map, coco_instances
+from sam_peft.formats.palette import distinct_colour
 from sam_peft.formats.records import Legend
 from sam_peft.registry import TRANSFORMS
-from sam_peft.visualization.overlay import distinct_colour
 
 
 def class_meta(legend: Legend, background: bool) -> dict[str, Any]:

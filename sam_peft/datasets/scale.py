@@ -38,10 +38,14 @@ class WorkingScale:
 
     def shape(self, shape: Sequence[int], scale: float | None = None) -> tuple[float, float]:
         """The (H, W) at which to show an image of `shape`, times a user's `scale`."""
-        if scale is not None and not 0 < scale < np.inf:
-            raise UserError(f"--scale must be a number above 0, not {scale}.")
+        check_scale(scale)
         h, w = self.zoom(shape) * shape[:2] * (scale or 1)
         return h, w
+
+
+def check_scale(scale: float | None) -> None:
+    if scale is not None and not 0 < scale < np.inf:
+        raise UserError(f"--scale must be a number above zero, not {scale}.")
 
 
 def typical_size(areas: Sequence[int]) -> float:

@@ -1,15 +1,12 @@
-"""Scoring a trained model on labelled images."""
+"""MMEngine's test loop, on a checkpoint or an adapter file."""
 
-import logging
-import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from mmengine.config import Config
 
-from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, FewShotDataset
+from sam_peft.datasets.few_shot import SYNTHETIC_NOTE
 from sam_peft.engine.adapter_file import read_adapter
 from sam_peft.engine.configs import Options, is_ours, load_config, own_datasets, resolve_weights
 from sam_peft.engine.flags import (
@@ -20,14 +17,10 @@ from sam_peft.engine.flags import (
     use_tta,
 )
 from sam_peft.engine.runner import build_runner
-from sam_peft.engine.training import headline, predictions
 from sam_peft.errors import UserError
-from sam_peft.evaluation.scoring import REPORTED, score_results
-from sam_peft.inference.batch import Model
-from sam_peft.inference.ledger import Ledger
+from sam_peft.evaluation.scoring import REPORTED
 
-log = logging.getLogger(__name__)
-_PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
+PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
 
 
 def run_test(
@@ -68,7 +61,7 @@ def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
     report = {
         "type": "sam_peft.ReportMetric",
         "title": "Score",
-        "notes": [_PERHAPS_SEEN] if dataset.get("data_root") else [SYNTHETIC_NOTE],
+        "notes": [PERHAPS_SEEN] if dataset.get("data_root") else [SYNTHETIC_NOTE],
         "out_dir": str(Path(config.work_dir, "test")),
         "out_file": outputs.out,
         "show_dir": outputs.show_dir,
@@ -76,32 +69,3 @@ def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
     reported = {metric.__name__ for metric in REPORTED}
     others = [metric for metric in listed_metrics(config) if metric["type"] not in reported]
     config.test_evaluator = [report, *others]
-
-
-def evaluate(
-    model: Model,
-    data: str | Path,
-    out: str | Path,
-    labels: str | None = None,
-    scale: float | None = None,
-) -> dict[str, float]:
-    """Score `model` on the held-out split of `data`, or on all of a folder without splits."""
-    out, files = Path(out), ("metrics.json", "report.html")
-    ledger = Ledger(out, out / ".sam_peft" / "evaluation")
-    ledger.check(out / name for name in files)
-    dataset = FewShotDataset(str(data), split="test", labels=labels, legend=asdict(model.legend))
-    for note in dataset.data.notes:
-        log.info(note)
-    which = f"the {dataset.split} split" if len(dataset.data.splits) > 1 else "all images"
-    notes = [*model.notes, f"Scored on {which} of {Path(data).resolve().name}."]
-    if dataset.split == "train":
-        notes.append(_PERHAPS_SEEN)
-    pairs = predictions(lambda image: model(image, scale=scale), dataset.records)
-    with TemporaryDirectory() as drafts:
-        metrics = score_results(pairs, model.legend, Path(drafts), title="Evaluation", notes=notes)
-        for name in files:
-            with ledger.writing(out / name) as draft:
-                shutil.copyfile(Path(drafts, name), draft)
-    log.info("%s", headline(metrics))
-    log.info("Report: %s", Path(out, "report.html"))
-    return metrics

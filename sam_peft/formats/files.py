@@ -4,11 +4,11 @@ import json
 import os
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from sam_peft.errors import UserError
@@ -30,6 +30,19 @@ _BESIDE_SPLIT = re.compile(r"|images?|imgs?|masks?|labels?|gt|set|data|annotatio
 def fold(text: str) -> str:
     """Text as it is compared: without letter case or width, however its accents are encoded."""
     return unicodedata.normalize("NFKC", text).casefold().strip()
+
+
+def unique_stems(names: Sequence[str]) -> list[str]:
+    """Stems for each image's own output files: `a` for `a.jpg`, or `a.jpg` beside an `a.png`."""
+    plain = [str(PurePosixPath(name).with_suffix("")) for name in names]
+    uses, taken, stems = Counter(map(fold, plain)), set(), []
+    for name, stem in zip(names, plain, strict=True):
+        stem = stem if uses[fold(stem)] == 1 else name
+        while fold(stem) in taken:
+            stem += "_"
+        taken.add(fold(stem))
+        stems.append(stem)
+    return stems
 
 
 def words(name: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""Tiling, results, traits and the files that prediction writes."""
+"""From a network's maps to a result: tiling, objects, regions and their traits."""

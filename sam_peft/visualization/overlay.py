@@ -1,6 +1,5 @@
 """Photos with their masks drawn on."""
 
-import colorsys
 from pathlib import Path
 
 import cv2
@@ -9,6 +8,7 @@ from PIL import Image
 
 from sam_peft.formats.atomic import atomic_path
 from sam_peft.formats.mask import Mask
+from sam_peft.formats.palette import distinct_colour
 from sam_peft.formats.records import Legend, Record
 
 OVERLAY_PIXELS = 6_000_000
@@ -16,15 +16,6 @@ LONGEST_JPEG_SIDE = 65_000
 IGNORE_COLOUR = (150, 150, 150)
 TINT = 0.3
 FRACTION_BITS = 4
-
-Colour = tuple[int, int, int]
-
-
-def distinct_colour(index: int) -> Colour:
-    """Bright RGB colours, spread by the golden ratio over all hues but the green of plants."""
-    hue = 0.47 + 0.7 * ((0.56 + 0.618034 * index) % 1)
-    red, green, blue = colorsys.hsv_to_rgb(hue % 1, 0.8, 1)
-    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def outlines(mask: Mask) -> tuple[np.ndarray, ...]:

@@ -12,9 +12,9 @@ from markupsafe import Markup
 
 from sam_peft import __version__
 from sam_peft.formats.atomic import atomic_path
+from sam_peft.formats.palette import distinct_colour
 from sam_peft.formats.records import Legend
 from sam_peft.visualization.charts import add_histogram, add_scatter, add_sizes
-from sam_peft.visualization.overlay import distinct_colour
 from sam_peft.visualization.panel import Panel, photo_pixels
 
 SHARP_WORST_IMAGES = 12

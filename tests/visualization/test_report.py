@@ -12,7 +12,7 @@ from PIL import Image
 
 from sam_peft.evaluation.scoring import score_results
 from sam_peft.formats.records import Legend
-from sam_peft.inference.batch import predict_images
+from sam_peft.prediction.batch import predict_images
 from sam_peft.visualization import panel
 from sam_peft.visualization.report import Report, write_report
 from tests.drawn_results import PODS, Threshold, box, photograph, record_of, result_of

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from sam_peft.errors import UserError
 from sam_peft.models.sam.encoder import PATCH, SAMBackbone, build_encoder
 from sam_peft.models.sam.frozen import leave_out_frozen
+from sam_peft.models.sam.precision import autocast
 from sam_peft.models.sam.weights import SAMWeights
-from sam_peft.models.segmentors.precision import autocast
 from sam_peft.registry import MODELS
 
 

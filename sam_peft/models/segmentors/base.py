@@ -12,11 +12,10 @@ from torch import Tensor
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.records import Record, legend_from
-from sam_peft.inference.maps import to_regions
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
 from sam_peft.models.sam.frozen import leave_out_frozen
-from sam_peft.models.segmentors.precision import autocast
+from sam_peft.models.sam.precision import autocast
 from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
 from sam_peft.models.segmentors.samples import fill_sample
 from sam_peft.registry import build_part
@@ -109,6 +108,3 @@ class Segmentor(BaseModel):
     def resized(self, image: np.ndarray, scale: float | None) -> np.ndarray:
         """`image` at the working scale times `scale`, ready for `tiling.blend`."""
         return self.tiling.resize(image, self.scale.shape(image.shape, scale))
-
-    def regions(self, logits: np.ndarray, shape: tuple[int, int]) -> Result:
-        return to_regions(self.legend, logits, shape)

@@ -15,7 +15,7 @@ from sam_peft.datasets.episodes import ONE_WAY, Episode, Labelled, View, two_sid
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.records import Legend
-from sam_peft.inference.maps import unpadded
+from sam_peft.inference.maps import to_regions, unpadded
 from sam_peft.inference.result import Result
 from sam_peft.models.cdtap.cnn import FrozenCNN, Whitening
 from sam_peft.models.cdtap.decoder import PromptedDecoder
@@ -280,7 +280,7 @@ class TAVP(Segmentor):
                 f"The model holds the support of {len(self.support.prototypes)} classes, but its "
                 f"legend names {len(self.legend.classes)}. Give the run's adapter.safetensors."
             )
-        return self.regions(self.logits(image, scale), image.shape[:2])
+        return to_regions(self.legend, self.logits(image, scale), image.shape[:2])
 
     def forward(  # type: ignore[override]
         self, inputs: Sequence[Tensor], data_samples: Sequence[Any], mode: str = "predict"

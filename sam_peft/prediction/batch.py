@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
@@ -13,14 +12,15 @@ from typing import Protocol
 import numpy as np
 
 from sam_peft import __version__
+from sam_peft.datasets.scale import check_scale
 from sam_peft.errors import UserError
 from sam_peft.formats.images import find_images, read_image
 from sam_peft.formats.records import Legend
 from sam_peft.inference.advice import scale_advice
-from sam_peft.inference.output import Job, OutputFolder, make_jobs
 from sam_peft.inference.ranks import Ranks
 from sam_peft.inference.result import Result
 from sam_peft.inference.traits import check_pixel_size
+from sam_peft.prediction.output import Job, OutputFolder, make_jobs
 from sam_peft.progress import Advance, progress_bar
 from sam_peft.visualization.panel import photo_pixels
 from sam_peft.visualization.report import Report
@@ -59,8 +59,7 @@ def predict_images(
     a common file system; the first rank returns all the lines, and the others none.
     """
     check_pixel_size(pixel_size)
-    if scale is not None and not 0 < scale < math.inf:
-        raise UserError(f"--scale must be a number above zero, not {scale}.")
+    check_scale(scale)
     out = Path(out)
     if any(Path(given).resolve() == out.resolve() for given in inputs):
         raise UserError(f"{out} is an input. Give --out a folder of its own.")

@@ -6,11 +6,10 @@ tables, the COCO file and the report are streamed from the entries when all imag
 
 import json
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,15 +18,15 @@ from filelock import FileLock, Timeout
 from sam_peft.errors import UserError
 from sam_peft.formats.atomic import write_text
 from sam_peft.formats.coco import write_coco
-from sam_peft.formats.files import fold
+from sam_peft.formats.files import unique_stems
 from sam_peft.formats.labelme import write_labelme
 from sam_peft.formats.mask_images import write_mask_image
 from sam_peft.formats.records import Legend, Record
-from sam_peft.inference.ledger import Ledger, key_of
 from sam_peft.inference.packing import pack, unpack
 from sam_peft.inference.result import Result
 from sam_peft.inference.tables import write_csv
 from sam_peft.inference.traits import COLUMNS, count_by_class, in_units, measure
+from sam_peft.prediction.ledger import Ledger, key_of
 from sam_peft.visualization.overlay import write_overlay
 from sam_peft.visualization.panel import Panel, areas_by_class
 from sam_peft.visualization.report import Report, write_report
@@ -47,15 +46,8 @@ class Job:
 
 
 def make_jobs(images: Sequence[tuple[Path, str]]) -> list[Job]:
-    """`a.jpg` has the stem `a`, or `a.jpg` where there is an `a.png` too."""
-    stems = [str(PurePosixPath(name).with_suffix("")) for _, name in images]
-    uses = Counter(map(fold, stems))
-    jobs, taken = [], set()
+    jobs, stems = [], unique_stems([name for _, name in images])
     for (path, name), stem in zip(images, stems, strict=True):
-        stem = stem if uses[fold(stem)] == 1 else name
-        while fold(stem) in taken:
-            stem += "_"
-        taken.add(fold(stem))
         # A dangling link has no status. Reading it reports that.
         status = path.stat() if path.exists() else None
         stamp = json.dumps([name, status and [status.st_size, status.st_mtime_ns]])

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from sam_peft.errors import UserError
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.records import Legend
-from sam_peft.inference.batch import predict_images
+from sam_peft.prediction.batch import predict_images
 from tests.drawn_results import Threshold, box, photograph
 from tests.two_ranks import run_ranks
 
@@ -191,7 +191,7 @@ def test_a_failed_write_fails_the_run(photos, out, monkeypatch):
     def full_disk(*arguments):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("sam_peft.inference.output.write_mask_image", full_disk)
+    monkeypatch.setattr("sam_peft.prediction.output.write_mask_image", full_disk)
     with pytest.raises(OSError, match="No space"):
         predict_images(Threshold(), [photos / "1.png"], out)
     assert not (out / "counts.csv").exists()
@@ -223,7 +223,7 @@ def test_images_and_results_are_let_go(tmp_path, out):
 
 RANK = """
 import json, sys
-from sam_peft.inference.batch import predict_images
+from sam_peft.prediction.batch import predict_images
 from drawn_results import Threshold
 model = Threshold()
 failed = predict_images(model, [sys.argv[1]], sys.argv[2])
