@@ -133,19 +133,23 @@ def call(adapter: str, images: str, most: str = "4") -> Timing:
     return Timing(seconds / len(paths), note=f"{sum(counts)} found in {len(paths)}")
 
 
-def after_the_encoder(adapter: str, image: str) -> Timing:
-    """All of `predict_images` but the backbone's time."""
+def after_the_encoder(adapter: str, images: str) -> Timing:
+    """All of `predict_images`, less the time that the backbone takes when it runs alone."""
     import sam_peft
     from sam_peft.prediction.batch import predict_images
 
     model, marks = sam_peft.load(adapter), []
-    count = model(image).count
+    paths = [path for path, _ in find_images([images])]
+    count = model(paths[0]).count
     model.module.backbone.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
     model.module.backbone.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
+    for path in paths:
+        model(path)
+    encoder = sum(marks)
     with tempfile.TemporaryDirectory() as out:
-        whole = best_of(1, lambda: predict_images(model, [image], Path(out, "out")))
-    rest = whole - sum(marks)
-    return Timing(rest, note=f"{rest / whole:.0%} of the whole; {count} objects")
+        whole = best_of(1, lambda: predict_images(model, paths, Path(out, "out")))
+    note = f"{1 - encoder / whole:.0%} of the whole; {count} objects each"
+    return Timing((whole - encoder) / len(paths), note=note)
 
 
 def scoring(data: str) -> Timing:

@@ -55,8 +55,8 @@ def product_rate(precision: str) -> float:
 
 
 def share_of_rate(work: Callable[[], object], seconds: float, precision: str) -> float:
-    from torch.utils.flop_counter import FlopCounterMode
+    from sam_peft.evaluation.cost import flop_counter
 
-    with FlopCounterMode(display=False) as counter:
+    with flop_counter() as counter:
         work()
     return counter.get_total_flops() / seconds / product_rate(precision)

@@ -128,7 +128,9 @@ def sizes() -> Rows:
             f"`model(image)`, that scan at {zoom} times the resolution",
             case("call", adapter, path),
         )
-    yield "all after the encoder", case("after_the_encoder", adapter, mosaic(1, 2) / "0.jpg")
+    for copies in 1, 5:
+        timing = case("after_the_encoder", adapter, mosaic(1, 2, copies))
+        yield f"all after the encoder, for each of {copies}", timing
     yield "`sam-peft predict`, 4 x 4 scans", predict(adapter, mosaic(4, 4))
 
 

@@ -48,7 +48,7 @@ def explain(
 ) -> None:
     """Write `grad_cam.png` and `tsne.png` for `images` of the held-out split of `data`."""
     if find_spec("sklearn") is None:
-        raise UserError('t-SNE needs scikit-learn: pip install "sam_peft[analysis]".')
+        raise UserError("t-SNE needs scikit-learn: pip install scikit-learn")
     if not 1 <= images <= MOST_IMAGES:
         raise UserError(f"--images must be from 1 to {MOST_IMAGES}, not {images}.")
     found = read_data(data, labels=labels)

@@ -3,7 +3,16 @@
 # ruff: noqa: F401
 
 from sam_peft import patches
-from sam_peft.datasets import annotations, colour, crops, episodes, few_shot, packing, protocol
+from sam_peft.datasets import (
+    annotations,
+    colour,
+    crops,
+    episodes,
+    few_shot,
+    mosaic,
+    packing,
+    protocol,
+)
 from sam_peft.engine import adapter_file, checkpoints, hooks, loops, optimizer
 from sam_peft.evaluation import counting, foreground, objects, regions, scoring
 from sam_peft.models.adapters import bottleneck, dsga, lora, vpt

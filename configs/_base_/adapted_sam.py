@@ -12,8 +12,8 @@ model = dict(
         suppression=dict(type="MaskSuppression"),
         loss=dict(type="CombinedLoss"),
     ),
-    tiling=dict(size=224, overlap=16),
+    tiling=dict(size=224, overlap=16, region_zooms=(1, 1.4)),
     score_threshold=0.5,
     threshold_range=(0.3, 0.75),
-    second_look=(0.6, 1.35),
+    second_look=(0.85, 1.3),
 )

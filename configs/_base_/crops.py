@@ -9,9 +9,22 @@ train_dataloader = dict(
         split="train",
         scale=dict(crop=224, object_size=28),
         pipeline=[
-            dict(type="RandomCrop", size=224),
-            dict(type="PasteObjects"),
-            dict(type="RandomColour"),
+            dict(
+                type="Mosaic",
+                pipeline=[
+                    dict(type="RandomCrop", size=224, near_object=0.55, sliver=0.25),
+                    dict(type="PasteObjects"),
+                    dict(
+                        type="RandomColour",
+                        brightness=1.25,
+                        gamma=1.3,
+                        saturation=1.45,
+                        balance=1.08,
+                        hue=15,
+                        blur=0.1,
+                    ),
+                ],
+            ),
             dict(type="PackTargets"),
         ],
     ),

@@ -16,6 +16,7 @@ from sam_peft.formats.records import Instance, Record
 from sam_peft.registry import TRANSFORMS
 
 _CACHE_BYTES = 3 << 29
+_PLAIN_AREA = 32 * 32  # pixels that are enough to know an object by
 
 
 class Pyramids:
@@ -82,15 +83,24 @@ def warp_mask(mask: Mask, matrix: np.ndarray, shape: tuple[int, int]) -> Mask:
     return Mask.from_array(warped > 0, low[0], low[1], shape)
 
 
-def warp_record(record: Record, matrix: np.ndarray, shape: tuple[int, int]) -> Record:
-    """The labels through `matrix`. What lies outside the image is ignored."""
+def warp_record(
+    record: Record, matrix: np.ndarray, shape: tuple[int, int], sliver: float = 0
+) -> Record:
+    """The labels through `matrix`. What lies outside the image is ignored.
+
+    So is an object of which less than the share `sliver` is left, unless that is still large.
+    """
     low, high = _bounds(np.linalg.inv(matrix), (0, 0, shape[1], shape[0]), record.shape)
     boxes = np.array([instance.mask.box for instance in record.instances]).reshape(-1, 4)
     near = np.flatnonzero(((boxes[:, :2] < high) & (boxes[:, 2:] > low)).all(1))
-    instances = [record.instances[index] for index in near]
-    instances = [replace(one, mask=warp_mask(one.mask, matrix, shape)) for one in instances]
     frame = Mask(np.broadcast_to(True, record.shape), 0, 0, record.shape)
-    ignore = [warp_mask(mask, matrix, shape) for mask in record.ignore]
+    instances, ignore = [], [warp_mask(mask, matrix, shape) for mask in record.ignore]
+    for instance in (record.instances[index] for index in near):
+        mask = warp_mask(instance.mask, matrix, shape)
+        if mask.area < sliver * min(instance.mask.area * abs(np.linalg.det(matrix)), _PLAIN_AREA):
+            ignore.append(mask)
+        else:
+            instances.append(replace(instance, mask=mask))
     ignore.append(Mask.from_array(~np.asarray(warp_mask(frame, matrix, shape))))
     return Record(
         record.path,
@@ -134,6 +144,7 @@ class RandomCrop:
         zoom: The range of random enlargement, on top of the working scale.
         near_object: The share of crops that are placed on an object.
         stretch: The largest change of aspect.
+        sliver: An object is ignored if the crop holds less than this share of it.
         framed_zoom, framed_degrees: The gentler ranges for images that are resized whole.
     """
 
@@ -143,6 +154,7 @@ class RandomCrop:
     stretch: float = 1.12
     framed_zoom: tuple[float, float] = (0.85, 1.2)
     framed_degrees: float = 12.0
+    sliver: float = 0.0
 
     def __post_init__(self) -> None:
         if self.size < 16 or self.size % 16:
@@ -150,16 +162,17 @@ class RandomCrop:
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         record, dataset, rng = results["record"], results["dataset"], results["rng"]
-        view = self._framed if dataset.scale.side else self._anywhere
-        matrix = view(record, dataset.scale, dataset.legend.task == "objects", rng)
-        shape = self.size, self.size
+        shape = results.get("crop_shape", (self.size, self.size))  # a `Mosaic` asks for less
+        objects = dataset.legend.task == "objects"
+        if dataset.scale.side:
+            matrix = self._framed(record, dataset.scale, rng)
+        else:
+            matrix = self._anywhere(record, dataset.scale, objects, np.array(shape[::-1]), rng)
         results["img"] = dataset.pyramids.warp(record, matrix, shape)
-        results["record"] = warp_record(record, matrix, shape)
+        results["record"] = warp_record(record, matrix, shape, self.sliver * objects)
         return results
 
-    def _framed(
-        self, record: Record, scale: WorkingScale, objects: bool, rng: np.random.Generator
-    ) -> np.ndarray:
+    def _framed(self, record: Record, scale: WorkingScale, rng: np.random.Generator) -> np.ndarray:
         y, x = scale.zoom(record.shape) * log_uniform(rng, *self.framed_zoom)
         slack = max(0.0, scale.side - self.size) / 2 + 0.06 * self.size
         centre = _shift(*(self.size / 2 + rng.uniform(-slack, slack, 2)))
@@ -167,13 +180,18 @@ class RandomCrop:
         return centre @ turn @ np.diag([x, y, 1]) @ _shift(*np.divide(record.shape[::-1], -2))
 
     def _anywhere(
-        self, record: Record, scale: WorkingScale, objects: bool, rng: np.random.Generator
+        self,
+        record: Record,
+        scale: WorkingScale,
+        objects: bool,
+        sides: np.ndarray,
+        rng: np.random.Generator,
     ) -> np.ndarray:
         zoom = scale.factor * log_uniform(rng, *self.zoom)
         if objects and record.instances:
             # A photo from nearer or farther is mostly shown so that its objects are typical.
             zoom *= _to_typical(record, scale) ** rng.uniform(0.5, 1)
-        extent, reach = np.array(record.shape[::-1]), self.size / zoom
+        extent, reach = np.array(record.shape[::-1]), sides.mean() / zoom
         if record.instances and rng.random() < self.near_object:
             anchor = record.instances[rng.integers(len(record.instances))].mask
             centre = _point_in(anchor, rng) + rng.uniform(-0.35, 0.35, 2) * reach
@@ -182,7 +200,7 @@ class RandomCrop:
         margin = np.minimum(0.45 * reach, extent / 2)
         centre = np.clip(centre, margin, extent - margin)
         turn = random_turn(rng, 180, self.stretch) @ np.diag([zoom, zoom, 1])
-        return _shift(self.size / 2, self.size / 2) @ turn @ _shift(*-centre)
+        return _shift(*sides / 2) @ turn @ _shift(*-centre)
 
 
 @TRANSFORMS.register_module()
@@ -210,7 +228,10 @@ class PasteObjects:
         crop, dataset, rng = results["record"], results["dataset"], results["rng"]
         if dataset.legend.task != "objects" or rng.random() >= self.probability:
             return results
-        count = max(0, min(rng.integers(1, self.most + 1), self.crowd - len(crop.instances)))
+        part = np.prod(crop.shape) / 224**2 if "crop_shape" in results else 1
+        wanted = rng.integers(1, self.most + 1)
+        wanted = wanted if part == 1 else rng.binomial(wanted, min(1, part))
+        count = max(0, min(wanted, round(part * self.crowd) - len(crop.instances)))
         for decoy in [True] * rng.binomial(count, self.decoys) + [False] * count:
             source = dataset.records[rng.choice(len(dataset), p=dataset.shares)]
             if source.instances:

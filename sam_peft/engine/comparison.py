@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
+from mmengine.device import get_device
 
 from sam_peft.datasets.few_shot import FewShotDataset, choose_shots
 from sam_peft.engine.adapter_file import build_model, read_adapter
@@ -18,6 +21,7 @@ from sam_peft.engine.training import train
 from sam_peft.errors import UserError
 from sam_peft.evaluation.cost import measure_cost
 from sam_peft.formats.atomic import write_text
+from sam_peft.formats.images import read_image
 from sam_peft.patches import config_folder
 from sam_peft.visualization.comparison import Run, write_comparison
 
@@ -63,7 +67,7 @@ def compare(
     paths = {method: method_config(method, paper) for method in methods}
     if len({path.stem for path in paths.values()}) < len(paths):
         raise UserError("--methods: two configs have the same file name, which names their rows.")
-    images = _check_data(options, shots)
+    images, timed = _check_data(options, shots)
 
     # A method that finds nothing has a score of zero, which belongs in the table.
     shared = replace(
@@ -89,9 +93,12 @@ def compare(
             failures.append(f"{name}: {error}")
             log.warning("%s", error)
             continue
-        run.figures = figures | measure_cost(build_model(read_adapter(str(own.work_dir))))
-        finished = {"settings": settings, "figures": run.figures}
-        write_text(Path(str(own.work_dir), FINISHED), json.dumps(finished))
+        work = Path(str(own.work_dir))
+        run.figures = figures | measure_cost(
+            build_model(read_adapter(work)).to(get_device()), timed
+        )
+        run.figures["cost/training_seconds"] = _training_seconds(work)
+        write_text(work / FINISHED, json.dumps({"settings": settings, "figures": run.figures}))
         write_comparison(folder, runs)
     if any(run.figures for run in runs):
         write_comparison(folder, runs)
@@ -101,8 +108,20 @@ def compare(
     return runs
 
 
-def _check_data(options: Options, shots: Sequence[int]) -> str:
-    """Refuse data that cannot serve every run. Returns a digest of its images and labels."""
+def _training_seconds(work: Path) -> float:
+    """The time of a run's steps, from MMEngine's logs of each of its starts."""
+    lines = [
+        line
+        for path in work.glob("*/vis_data/scalars.json")
+        for line in path.read_bytes().splitlines(True)
+    ]
+    logged = [json.loads(line) for line in lines if line.endswith(b"\n")]  # a kill may cut one
+    steps = [entry for entry in logged if "loss" in entry]
+    return mean(e["time"] for e in steps) * max(e["step"] for e in steps) if steps else 0.0
+
+
+def _check_data(options: Options, shots: Sequence[int]) -> tuple[str, list[np.ndarray]]:
+    """Refuse data that cannot serve every run. Returns its digest, and a few images to time."""
     reading: dict[str, Any] = {"task": options.task, "labels": options.labels}
     training, test = (
         FewShotDataset(str(options.data), split=split, **reading) for split in ("train", "test")
@@ -111,7 +130,8 @@ def _check_data(options: Options, shots: Sequence[int]) -> str:
         raise UserError(f"{options.data}: a comparison needs train/ and test/ or val/ images.")
     for count in shots:
         choose_shots(training.records, count, 0)
-    return contents(training) + contents(test)
+    timed = [read_image(record.path) for record in test.records[:3]]
+    return contents(training) + contents(test), timed
 
 
 def _settings(config: Config) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from sam_peft.engine.vetting import config_fault, state_fault
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.inference.ranks import Ranks
+from sam_peft.inference.result import Result
 from sam_peft.progress import progress_bar
 from sam_peft.registry import HOOKS
 
@@ -67,6 +69,7 @@ class AdapterHook(Hook):
     """
 
     priority = "HIGH"
+    results: Sequence[Result] = ()  # for the data set's `examples`, if calibration made them
 
     def before_train(self, runner: Runner) -> None:
         dataset, self._first_step = runner.train_dataloader.dataset, runner.iter
@@ -115,8 +118,9 @@ class AdapterHook(Hook):
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise UserError("Training diverged in its last step. Lower the learning rates.")
         examples = dataset.examples()
-        model.calibrate((read_image(record.path), record) for record in examples)
-        if not any(model.segment(read_image(record.path)).count for record in examples):
+        self.results = model.calibrate((read_image(record.path), record) for record in examples)
+        results = self.results or (model.segment(read_image(record.path)) for record in examples)
+        if not any(result.count for result in results):
             finding = "The model finds nothing in its own training images"
             if runner.cfg.get("must_learn"):
                 raise UserError(

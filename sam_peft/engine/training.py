@@ -22,7 +22,7 @@ from sam_peft.engine.configs import (
     load_config,
 )
 from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
-from sam_peft.engine.hooks import unwrapped
+from sam_peft.engine.hooks import AdapterHook, unwrapped
 from sam_peft.engine.runner import build_runner
 from sam_peft.engine.work_folder import refuse_finished, refuse_foreign
 from sam_peft.errors import UserError
@@ -30,7 +30,6 @@ from sam_peft.evaluation.scoring import score_results
 from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Record
 from sam_peft.inference.result import Result
-from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.patches import config_folder
 from sam_peft.progress import track
 from sam_peft.registry import DATASETS
@@ -62,7 +61,9 @@ def train(
     config.model.legend = asdict(dataset.legend)
     if not config.resume:
         forget_folds(Path(config.work_dir))
-    model = _fit(config)
+    runner = build_runner(config)
+    runner.train()
+    model = unwrapped(runner).eval()
     fold_configs = [fold_config(config, fold, part) for fold, part in enumerate(parts, 1)]
     for fold, own in enumerate(fold_configs, 1):
         if is_main_process():
@@ -85,7 +86,10 @@ def train(
             "score lower. For an honest score, train with --folds or evaluate on other labelled "
             "images."
         )
-        pairs = predictions(model.segment, examples)
+        made = [
+            one for hook in runner.hooks if isinstance(hook, AdapterHook) for one in hook.results
+        ]
+        pairs = zip(examples, made, strict=True) if made else predictions(model.segment, examples)
     if not is_main_process():
         return {}
     metrics = score_results(pairs, dataset.legend, config.work_dir, title=title, notes=notes)
@@ -119,12 +123,6 @@ def _shortened(config: Config) -> bool:
         for usual in (Config.fromfile(path).get("train_cfg") or {} for path in paths)
         for length in ("max_iters", "max_epochs")
     )
-
-
-def _fit(config: Config) -> Segmentor:
-    runner = build_runner(config)
-    runner.train()
-    return unwrapped(runner).eval()
 
 
 def _fold_predictions(

@@ -1,9 +1,15 @@
-"""What a model costs: its trainable parameters and its encoder's arithmetic."""
+"""What a model costs: its trainable parameters, its encoder's arithmetic and its time."""
 
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from sam_peft.models.sam.products import ONEDNN
 from sam_peft.models.segmentors.base import Segmentor
 
 
@@ -11,19 +17,33 @@ def _trainable(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
 
 
+def flop_counter() -> FlopCounterMode:
+    """Counts matrix products, at 2 for a multiply-add, also those on oneDNN's packed weights."""
+
+    def packed(rows: Sequence[int], *_: object, out_shape: Sequence[int]) -> int:
+        return 2 * rows[-1] * math.prod(out_shape)
+
+    known = {torch.ops.mkldnn._linear_pointwise: packed} if ONEDNN else {}
+    return FlopCounterMode(display=False, custom_mapping=known)
+
+
 @torch.no_grad()
-def measure_cost(model: Segmentor) -> dict[str, float]:
-    """Parameters, and the FLOPs of one encoder's matrix products on one tile (2 a multiply-add)."""
+def measure_cost(model: Segmentor, images: Sequence[np.ndarray]) -> dict[str, float]:
+    """Parameters, the FLOPs of one encoder on one tile, and the mean time for one of `images`."""
     side, backbone = model.tiling.size, model.backbone
     tile = torch.zeros(1, 3, side, side, device=model.working_scale.device)
-    with FlopCounterMode(display=False) as counter, model.autocast():
+    with flop_counter() as counter, model.autocast():
         backbone(tile)
+    start = time.perf_counter()
+    for image in images:
+        model.segment(image)
     adapters = [
         sum(operations.values())
         for path, operations in counter.get_flop_counts().items()
         if path.partition(".adapters.")[2].count(".") == 1
     ]
     return {
+        "cost/image_seconds": (time.perf_counter() - start) / len(images),
         "cost/encoder_parameters": _trainable(backbone),
         "cost/parameters": _trainable(model),
         "cost/adapter_FLOPs": sum(adapters),

@@ -1,5 +1,6 @@
 """One mask image: its pixels as a mask for each value, and a record as pixels."""
 
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,4 +113,4 @@ def write_mask_image(path: str | Path, legend: Legend, record: Record) -> None:
     """Write a PNG of object ids or, for regions, of the legend's values."""
     pixels = _class_map(legend, record) if legend.task == "regions" else _id_map(record)
     with atomic_path(path) as partial:
-        Image.fromarray(pixels).save(partial, "PNG", compress_level=1)
+        Image.fromarray(pixels).save(partial, "PNG", compress_level=1, compress_type=zlib.Z_RLE)

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
-from torch import Tensor
 
 from sam_peft.datasets.scale import WorkingScale, typical_size
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend
-from sam_peft.inference.maps import as_bytes, probability, to_regions, unpadded
+from sam_peft.inference.maps import as_bytes, probability, region_logits, to_regions, unpadded
 from sam_peft.inference.result import Result
-from sam_peft.inference.tiling import Tiling
+from sam_peft.inference.tiling import Encode, Tiling
 from sam_peft.models.heads.prompts import Sampler, sample_prompts
 from sam_peft.models.heads.suppression import group_pieces, union
 from sam_peft.models.heads.windows import Decode, Features, decode_points, to_mask
@@ -42,15 +41,19 @@ class Finder:
     legend: Legend
     scale: WorkingScale
     tiling: Tiling
-    encode: Callable[[Tensor], Sequence[Tensor]]
+    encode: Encode
     objects: ObjectStage | None
 
     def segment(self, image: np.ndarray, scale: float | None = None) -> Result:
         if self.objects is None:
-            resized = self.tiling.resize(image, self.scale.shape(image.shape, scale))
-            (logits,) = self.tiling.blend(resized, self.encode)
-            return to_regions(self.legend, unpadded(logits, resized), image.shape[:2])
-        result, threshold = self.candidates(image, scale), self.objects.threshold
+            logits = region_logits(image, self.scale, scale, self.tiling, self.encode)
+            return to_regions(self.legend, logits, image.shape[:2])
+        return self.choose(self.candidates(image, scale))
+
+    def choose(self, result: Result) -> Result:
+        """Those of the `candidates` that reach the threshold."""
+        assert self.objects is not None
+        threshold = self.objects.threshold
         close = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in result.instances)
         found = [one for one in result.instances if one.score >= threshold]
         return replace(result, instances=found, doubt=close / (result.count + 1))
@@ -119,19 +122,20 @@ class Finder:
             score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
             if score < min(_CANDIDATE, stage.threshold):
                 continue
-            found = Instance(to_mask(decoded, zoom, shape), 0, score)
-            if found.mask.area and decoded.cut:
+            if not (mask := to_mask(decoded, zoom, shape)).area:
+                continue
+            found = Instance(mask, _vote(mask, chances, zoom), score)
+            if decoded.cut:
                 pieces.append(found)
                 windows.append(tuple(np.divide(decoded.window, zoom * 2).round().astype(int)))
-            elif found.mask.area:
+            else:
                 whole.append(found)
-        for group in group_pieces([piece.mask for piece in pieces], windows):
-            mask = union([pieces[index].mask for index in group])
-            whole.append(Instance(mask, 0, max(pieces[index].score for index in group)))
+        for group in group_pieces(pieces, windows):
+            best = max((pieces[index] for index in group), key=lambda piece: piece.score)
+            whole.append(replace(best, mask=union([pieces[index].mask for index in group])))
 
         whole.sort(key=lambda instance: -instance.score)
-        named = [replace(one, label=_vote(one.mask, chances, zoom)) for one in whole]
-        return Result(self.legend, shape, stage.suppression(named), as_bytes(chances.max(2)))
+        return Result(self.legend, shape, stage.suppression(whole), as_bytes(chances.max(2)))
 
 
 def _likely(result: Result) -> list[int]:

@@ -12,6 +12,8 @@ from torch import Tensor
 from sam_peft.datasets.scale import PAD_COLOUR
 from sam_peft.errors import UserError
 
+Encode = Callable[[Tensor], Sequence[Tensor]]
+
 MAX_WORKING_PIXELS = 2_000_000_000
 _GRID = 16  # tiles start at whole tokens
 _SHRINK = 0.93  # an image is shrunk by up to this, where that saves a row or column of tiles
@@ -19,15 +21,22 @@ _SHRINK = 0.93  # an image is shrunk by up to this, where that saves a row or co
 
 @dataclass(frozen=True)
 class Tiling:
-    """Square tiles of `size` pixels that share at least `overlap`, `batch` at a time."""
+    """Square tiles of `size` pixels that share at least `overlap`, `batch` at a time.
+
+    Regions are predicted at each of `region_zooms` times the working scale, and averaged.
+    """
 
     size: int = 224
     overlap: int = 16
     batch: int = 4
+    region_zooms: Sequence[float] = (1,)
 
     def __post_init__(self) -> None:
         if self.size % _GRID or self.overlap % _GRID or not 0 <= self.overlap < self.size:
             raise UserError(f"{self}: size and overlap are multiples of {_GRID}, size the larger.")
+        zooms = self.region_zooms
+        if not 0 < len(zooms) <= 8 or not all(0.25 <= zoom <= 4 for zoom in zooms):
+            raise UserError(f"region_zooms are 1 to 8 numbers from 0.25 to 4, not {zooms}.")
 
     def fit(self, length: float) -> int:
         """The nearest side to `length` that tiles cover without waste."""
@@ -60,9 +69,7 @@ class Tiling:
             total[span] += ramp
         return {start: ramp / total[span] for start, span in spans.items()}
 
-    def blend(
-        self, image: np.ndarray, encode: Callable[[Tensor], Sequence[Tensor]]
-    ) -> list[Tensor]:
+    def blend(self, image: np.ndarray, encode: Encode) -> list[Tensor]:
         """Join the maps that `encode` gives for tiles into maps (h, w, C) of the whole image.
 
         `image` comes from `resize`, and is padded if it is smaller than a tile. `encode` takes

@@ -26,7 +26,8 @@ def _chart(charts: list[Markup], x_label: str, y_label: str) -> Iterator[Axes]:
         matplotlib.rc("text", parse_math=False, color=INK)
         matplotlib.rc("axes", edgecolor=FAINT, labelcolor=INK)
         matplotlib.rc("legend", frameon=False, fontsize=9)
-        figure = Figure(figsize=(4.6, 3.4), layout="constrained")
+        figure = Figure(figsize=(4.6, 3.4))
+        figure.subplots_adjust(0.17, 0.15, 0.95, 0.97)  # a fitted layout would draw it twice
         axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(color=FAINT, labelcolor=INK)

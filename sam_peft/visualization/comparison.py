@@ -18,6 +18,8 @@ COSTS = {
     "cost/parameters": ("Trainable in all (M)", 1e6),
     "cost/adapter_FLOPs": ("Adapter GFLOPs", 1e9),
     "cost/encoder_FLOPs": ("Encoder GFLOPs", 1e9),
+    "cost/training_seconds": ("Training (min)", 60),
+    "cost/image_seconds": ("An image (s)", 1),
 }
 TABLES = {
     "Foreground (Table I)": [
@@ -95,7 +97,10 @@ def _table(rows: Sequence[Row], names: Sequence[str], costs: bool) -> str:
     for row in rows:
         method = re.sub(r"([\\|<>\[\]`*_!])", r"\\\1", " ".join(row["method"].split()))
         cells = [method, str(row["shots"]), str(row["seeds"])]
-        cells += [f"{row[name] / unit:.2f}" for name, (_, unit) in priced.items()]
+        cells += [
+            f"{row[name] / unit:.2f}" if row.get(name) is not None else ""
+            for name, (_, unit) in priced.items()
+        ]
         for name in names:
             figures = row[name], row[f"{name}_std"]
             cells.append(" ± ".join(f"{figure:.3f}" for figure in figures if figure is not None))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sam_peft.plugin  # noqa: F401
+from sam_peft.datasets.crops import warp_record
 from sam_peft.datasets.few_shot import DrawSampler, FewShotDataset, choose_shots
 from sam_peft.datasets.scale import measure_scale
 from sam_peft.errors import UserError
@@ -26,11 +27,15 @@ def record(*sides, shape=(1000, 1000), label=0):
         (["RandomCrop", "PasteObjects"], {}),
         (["RandomCrop"], {"object_size": 12}),
         (["RandomCrop"], {"side": 224}),
+        (["Mosaic"], {}),
         (["ResizeWhole"], {"side": 512}),
     ],
 )
 def test_labels_stay_on_their_pixels(discs, steps, scale):
     pipeline = [{"type": step} for step in [*steps, "PackTargets"]]
+    if steps == ["Mosaic"]:
+        inner = [{"type": "RandomCrop", "sliver": 0.25}, {"type": "PasteObjects"}]
+        pipeline[0] |= {"pipeline": inner, "probability": 1}
     dataset = FewShotDataset(str(discs), pipeline, scale=scale)
     shared = either = 0
     for key in islice(DrawSampler(dataset, seed=0), 20):
@@ -42,6 +47,14 @@ def test_labels_stay_on_their_pixels(discs, steps, scale):
             assert np.asarray(instance.mask)[int(y), int(x)]
         assert np.array_equal(dataset[key]["inputs"], packed["inputs"])
     assert shared / either > 0.92
+
+
+@pytest.mark.parametrize("side, left, ignored", [(20, 4, True), (20, 6, False), (100, 4, False)])
+def test_a_sliver_at_the_edge_of_a_crop_is_ignored(side, left, ignored):
+    shift = np.array([[1, 0, left - side], [0, 1, 0], [0, 0, 1]])
+    crop = warp_record(record(side), shift, (224, 224), sliver=0.25)
+    masks = [mask.area for mask in crop.ignore], [one.mask.area for one in crop.instances]
+    assert masks == (([side * left], []) if ignored else ([], [side * left]))
 
 
 def test_the_working_scale():

@@ -60,6 +60,7 @@ def test_stops_goes_on_and_tabulates(tiny_sam, discs, tmp_path, monkeypatch):
     assert int(lora["cost/adapter_FLOPs"]) == extra
     assert float(lora["cost/encoder_FLOPs"]) - float(original["cost/encoder_FLOPs"]) == extra
     assert (original["cost/parameters"], original["cost/adapter_FLOPs"]) == ("0", "0")
+    assert float(lora["cost/training_seconds"]) > 0 == float(original["cost/training_seconds"])
     assert sam_peft.load(tmp_path / "runs/original_sam/2shot_seed0").legend.classes == ("disc",)
 
     with pytest.raises(UserError, match="other train_cfg"):

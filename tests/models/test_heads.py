@@ -62,8 +62,10 @@ def test_pieces_join_only_where_they_agree():
     windows = [(0, 0, 100, 100), (50, 0, 150, 100), (120, 0, 220, 100), (30, 0, 130, 100)]
     pieces = [box(10, 40, 100, 50), box(50, 40, 150, 50), box(120, 40, 200, 50)]
     crossing = box(70, 0, 80, 100)
-    groups = group_pieces([*pieces, crossing], windows)
+    groups = group_pieces(list(map(Instance, [*pieces, crossing])), windows)
     assert [group.tolist() for group in groups] == [[0, 1, 2], [3]]
+    groups = group_pieces(list(map(Instance, pieces, [0, 0, 1])), windows)
+    assert [group.tolist() for group in groups] == [[0, 1], [2]]
     assert np.array_equal(union(pieces), box(10, 40, 200, 50))
 
 

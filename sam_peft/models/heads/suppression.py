@@ -61,16 +61,16 @@ def _area_within(mask: Mask, box: Box) -> int:
     return int(np.count_nonzero(mask.crop[top:bottom, left:right]))
 
 
-def group_pieces(pieces: Sequence[Mask], windows: Sequence[Box]) -> list[np.ndarray]:
+def group_pieces(pieces: Sequence[Instance], windows: Sequence[Box]) -> list[np.ndarray]:
     """Indices of the pieces of each object that is too large for one window.
 
-    Two pieces are of one object if they agree in the part of the image that both windows saw.
+    Two pieces are of one object if they have one class, and agree where both windows looked.
     """
-    links = []
-    for i, j in touching_pairs(pieces):
-        shared = pieces[i].overlap(pieces[j])
-        seen = _area_within(pieces[i], windows[j]) + _area_within(pieces[j], windows[i])
-        if shared > 0.6 * (seen - shared):
+    links, masks = [], [piece.mask for piece in pieces]
+    for i, j in touching_pairs(masks):
+        shared = masks[i].overlap(masks[j])
+        seen = _area_within(masks[i], windows[j]) + _area_within(masks[j], windows[i])
+        if pieces[i].label == pieces[j].label and shared > 0.6 * (seen - shared):
             links.append((i, j))
     ends = np.array(links, int).reshape(-1, 2).T
     graph = coo_array((np.ones(len(links)), tuple(ends)), shape=(len(pieces),) * 2)

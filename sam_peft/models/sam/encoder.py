@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from sam_peft.errors import UserError
 from sam_peft.models.sam.attention import grid_attention, window_attention
 from sam_peft.models.sam.memory import keep_freed_pages
+from sam_peft.models.sam.products import PreparedLinear, product_dtype
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
 
@@ -79,7 +80,7 @@ class SAMBackbone(nn.Module):
         first_global = [i for i, block in enumerate(blocks) if not block.window_size][:1]
         self.out_indices = tuple(first_global if out_indices is None else out_indices)
         self.with_cp = with_cp
-        self._cast: dict[nn.Linear, tuple[Tensor, Tensor]] = {}
+        self._prepared: dict[nn.Linear, tuple[Any, PreparedLinear]] = {}
 
         self.adapters = nn.ModuleDict()
         self._hooks: dict[tuple[int, str], list[nn.Module]] = {}
@@ -146,20 +147,16 @@ class SAMBackbone(nn.Module):
         return hook("output", tokens, entered)
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        """`layer(x)`, keeping the low-precision copy that autocast would make at every call."""
-        dtype = _product_dtype(x)
-        if dtype == layer.weight.dtype:
+        if layer.weight.requires_grad or torch.compiler.is_exporting():
             return layer(x)
-        kept = self._cast.get(layer)
-        if kept is None or (kept[0].dtype, kept[0].device) != (dtype, x.device):
-            kept = self._cast[layer] = layer.weight.to(dtype), layer.bias.to(dtype)
-        return F.linear(x, *kept)
+        key = product_dtype(x), x.device
+        if self._prepared.get(layer, (None,))[0] != key:
+            self._prepared[layer] = key, PreparedLinear(layer, key[0])
+        return self._prepared[layer][1](x)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prepared": {}}  # oneDNN's tensors cannot be copied
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
-        self._cast.clear()
+        self._prepared.clear()
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-
-def _product_dtype(x: Tensor) -> torch.dtype:
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype

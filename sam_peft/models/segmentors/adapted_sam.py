@@ -104,18 +104,20 @@ class AdaptedSAM(Segmentor):
         return self.finder().segment(image, scale)
 
     @torch.no_grad()
-    def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> None:
+    def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> list[Result]:
         """Move the score threshold, within `threshold_range`, to where the count is unbiased."""
         if self.instance_head is None or self.threshold_range is None:
-            return
-        scores, true = [], 0
+            return []
+        looks, scores, true = [], [], 0
         for image, record in examples:
             with self.autocast():
-                found = self.finder().candidates(image).instances
+                looks.append(self.finder().candidates(image))
+            found = looks[-1].instances
             ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]
             scores += [one.score for one, share in zip(found, ignored, strict=True) if share < 0.5]
             true += len(record.instances)
         self.score_threshold.fill_(unbiased_threshold(scores, true, *self.threshold_range))
+        return list(map(self.finder().choose, looks))
 
 
 def unbiased_threshold(scores: Sequence[float], true: int, low: float, high: float) -> float:

@@ -42,7 +42,7 @@ class Segmentor(BaseModel):
         self,
         backbone: dict[str, Any],
         legend: dict[str, Any],
-        tiling: dict[str, int] | None = None,
+        tiling: dict[str, Any] | None = None,
         precision: str = "auto",
         data_preprocessor: dict[str, Any] | None = None,
         pretrained: None = None,
@@ -73,8 +73,12 @@ class Segmentor(BaseModel):
         self.legend = theirs
         self.working_scale.copy_(torch.tensor(astuple(dataset.scale)))
 
-    def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> None:
-        """Set thresholds from training images (RGB) and their labels, after the last step."""
+    def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> list[Result]:
+        """Set thresholds from training images (RGB) and their labels, after the last step.
+
+        Returns the model's results for them, if that took any.
+        """
+        return []
 
     def autocast(self) -> torch.autocast:
         return autocast(self.working_scale.device, self.precision)

@@ -15,7 +15,7 @@ from sam_peft.datasets.episodes import ONE_WAY, Episode, Labelled, View, two_sid
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.records import Legend
-from sam_peft.inference.maps import to_regions, unpadded
+from sam_peft.inference.maps import region_logits, to_regions
 from sam_peft.inference.result import Result
 from sam_peft.models.cdtap.cnn import FrozenCNN, Whitening
 from sam_peft.models.cdtap.decoder import PromptedDecoder
@@ -267,10 +267,8 @@ class TAVP(Segmentor):
     @torch.no_grad()
     def logits(self, image: np.ndarray, scale: float | None = None) -> np.ndarray:
         """(h, w, C): each class against the rest, over the whole of an RGB image."""
-        resized = self.resized(image, scale)
         with self.autocast():
-            (maps,) = self.tiling.blend(resized, self.encode_tiles)
-        return unpadded(maps, resized)
+            return region_logits(image, self.scale, scale, self.tiling, self.encode_tiles)
 
     def _segment(self, image: np.ndarray, scale: float | None) -> Result:
         if self.auto_prompt is not None and len(self.support.prototypes) != len(
