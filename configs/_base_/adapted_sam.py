@@ -16,4 +16,5 @@ model = dict(
     score_threshold=0.5,
     threshold_range=(0.3, 0.75),
     second_look=(0.85, 1.3),
+    glance=0.8,
 )

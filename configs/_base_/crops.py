@@ -12,7 +12,7 @@ train_dataloader = dict(
             dict(
                 type="Mosaic",
                 pipeline=[
-                    dict(type="RandomCrop", size=224, near_object=0.55, sliver=0.25),
+                    dict(type="RandomCrop", size=224, near_object=0.55, sliver=0.15),
                     dict(type="PasteObjects"),
                     dict(
                         type="RandomColour",

@@ -88,26 +88,21 @@ def warp_record(
 ) -> Record:
     """The labels through `matrix`. What lies outside the image is ignored.
 
-    So is an object of which less than the share `sliver` is left, unless that is still large.
+    An object is dropped if no more than the share `sliver` of it is left, unless that is large.
     """
     low, high = _bounds(np.linalg.inv(matrix), (0, 0, shape[1], shape[0]), record.shape)
     boxes = np.array([instance.mask.box for instance in record.instances]).reshape(-1, 4)
     near = np.flatnonzero(((boxes[:, :2] < high) & (boxes[:, 2:] > low)).all(1))
-    frame = Mask(np.broadcast_to(True, record.shape), 0, 0, record.shape)
-    instances, ignore = [], [warp_mask(mask, matrix, shape) for mask in record.ignore]
+    instances, enlargement = [], abs(np.linalg.det(matrix))
     for instance in (record.instances[index] for index in near):
         mask = warp_mask(instance.mask, matrix, shape)
-        if mask.area < sliver * min(instance.mask.area * abs(np.linalg.det(matrix)), _PLAIN_AREA):
-            ignore.append(mask)
-        else:
+        if mask.area > sliver * min(instance.mask.area * enlargement, _PLAIN_AREA):
             instances.append(replace(instance, mask=mask))
+    frame = Mask(np.broadcast_to(True, record.shape), 0, 0, record.shape)
+    ignore = [warp_mask(mask, matrix, shape) for mask in record.ignore]
     ignore.append(Mask.from_array(~np.asarray(warp_mask(frame, matrix, shape))))
     return Record(
-        record.path,
-        record.name,
-        shape,
-        [instance for instance in instances if instance.mask.area],
-        [mask for mask in ignore if mask.area],
+        record.path, record.name, shape, instances, [mask for mask in ignore if mask.area]
     )
 
 
@@ -144,7 +139,7 @@ class RandomCrop:
         zoom: The range of random enlargement, on top of the working scale.
         near_object: The share of crops that are placed on an object.
         stretch: The largest change of aspect.
-        sliver: An object is ignored if the crop holds less than this share of it.
+        sliver: An object is background if the crop holds no more than this share of it.
         framed_zoom, framed_degrees: The gentler ranges for images that are resized whole.
     """
 

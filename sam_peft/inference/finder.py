@@ -21,6 +21,8 @@ _CANDIDATE, _LIKELY = 0.25, 0.5  # scores
 _MOST_PIXELS_AGAIN = 2e8  # a larger second look would take gigabytes that nobody asked for
 _OTHER_FRAME = 2.2  # beyond this ratio of sides, an image may be a resized copy of its kind
 
+_VARIED = 2  # training images whose objects' sizes differ by more were taken from other distances
+
 
 @dataclass
 class ObjectStage:
@@ -32,6 +34,7 @@ class ObjectStage:
     windows: Sequence[int | None]
     threshold: float
     second_look: Sequence[float] | None
+    glance: float = 1.0
 
 
 @dataclass
@@ -62,10 +65,12 @@ class Finder:
         """Objects down to a low score, from the scale that suits the image."""
         assert self.objects is not None
         trained, usual = self.scale, self.objects.second_look
-        result = self._look(image, scale)
         if trained.side:
-            return result
-        asked = used = scale or 1
+            return self._look(image, scale)
+        asked = used = 1 if scale is None else scale
+        if usual and trained.largest > _VARIED * trained.smallest:
+            used *= self.objects.glance
+        result = self._look(image, used)
         framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
         if usual and scale is None and not 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
             # Either a wider or narrower view, or another resolution: see which finds more.

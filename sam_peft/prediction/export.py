@@ -106,7 +106,10 @@ def export(adapter_path: str | Path, out: str | Path, weights: str | None = None
         settings["objects"] = {
             "sampler": [type(sampler).__name__, asdict(sampler)],
             "suppression": vars(stage.suppression),
-            **{name: getattr(stage, name) for name in ("windows", "threshold", "second_look")},
+            **{
+                name: getattr(stage, name)
+                for name in ("windows", "threshold", "second_look", "glance")
+            },
         }
         dim, free = model.backbone.embedding_dim, dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
         inputs = {

@@ -49,12 +49,11 @@ def test_labels_stay_on_their_pixels(discs, steps, scale):
     assert shared / either > 0.92
 
 
-@pytest.mark.parametrize("side, left, ignored", [(20, 4, True), (20, 6, False), (100, 4, False)])
-def test_a_sliver_at_the_edge_of_a_crop_is_ignored(side, left, ignored):
+@pytest.mark.parametrize("side, left, areas", [(20, 4, []), (20, 6, [120]), (100, 4, [400])])
+def test_a_sliver_at_the_edge_of_a_crop_is_dropped(side, left, areas):
     shift = np.array([[1, 0, left - side], [0, 1, 0], [0, 0, 1]])
     crop = warp_record(record(side), shift, (224, 224), sliver=0.25)
-    masks = [mask.area for mask in crop.ignore], [one.mask.area for one in crop.instances]
-    assert masks == (([side * left], []) if ignored else ([], [side * left]))
+    assert [one.mask.area for one in crop.instances] == areas
 
 
 def test_the_working_scale():

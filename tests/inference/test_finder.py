@@ -93,3 +93,19 @@ def test_each_object_gets_the_class_under_its_mask():
     image[:, 150:300] = image[:, 150:300, ::-1]
     found = sorted(model(image).instances, key=lambda instance: instance.mask.x)
     assert [instance.label for instance in found] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("largest, tiles", [(30, 9), (90, 4)])
+def test_the_first_look_is_coarser_where_the_training_images_vary(largest, tiles):
+    image, masks = scene((540, 540), [(60 + 100 * x, 250, 20) for x in range(5)])
+    seen = []
+
+    def counted(batch):
+        seen.extend(batch)
+        return encode(batch)
+
+    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
+    scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500)
+    finder = Finder(Legend("objects", ("red", "blue")), scale, Tiling(), counted, stage)
+    assert_found_whole_and_once(finder.segment(image), masks)
+    assert len(seen) == tiles

@@ -28,6 +28,8 @@ class AdaptedSAM(Segmentor):
         threshold_range: If given, training ends by choosing that threshold from this range.
         second_look: If the size of an image's objects over the typical one's is outside this range,
             the image is segmented again at the scale that makes them typical.
+        glance: The scale of the first look where the training images differ much in that size. A
+            second look is then likely, and the first need not be as fine.
     """
 
     score_threshold: Tensor
@@ -42,6 +44,7 @@ class AdaptedSAM(Segmentor):
         score_threshold: float = 0.5,
         threshold_range: tuple[float, float] | None = None,
         second_look: tuple[float, float] | None = None,
+        glance: float = 1.0,
         **base: Any,
     ) -> None:
         super().__init__(backbone, **base)
@@ -58,7 +61,7 @@ class AdaptedSAM(Segmentor):
         )
         widths = {"dim": self.backbone.dim, "embedding_dim": self.backbone.embedding_dim}
         self.fusion = build_part(fusion, **widths) if fusion else None
-        self.threshold_range, self.second_look = threshold_range, second_look
+        self.threshold_range, self.second_look, self.glance = threshold_range, second_look, glance
         self.register_buffer("score_threshold", torch.tensor(score_threshold))
 
     def encode(self, pixels: Tensor) -> list[Tensor]:
@@ -94,10 +97,8 @@ class AdaptedSAM(Segmentor):
     def finder(self) -> Finder:
         head, objects = self.instance_head, None
         if head is not None:
-            threshold = self.score_threshold.item()
-            objects = ObjectStage(
-                head, head.sampler, head.suppression, head.windows, threshold, self.second_look
-            )
+            settings = self.score_threshold.item(), self.second_look, self.glance
+            objects = ObjectStage(head, head.sampler, head.suppression, head.windows, *settings)
         return Finder(self.legend, self.scale, self.tiling, self.encode_tiles, objects)
 
     def _segment(self, image: np.ndarray, scale: float | None) -> Result:
