@@ -17,6 +17,11 @@ from sam_peft.models.sam.precision import autocast
 from sam_peft.models.sam.weights import SAMWeights
 
 CPU = torch.device("cpu")
+# What ViT-B needs at 1024 px: linear layers, patches, neck, global and windowed attention. Products
+# on padding or for the relative positions, which each encoder spends in its own way, do not count.
+_ENCODER_FLOPS = (
+    2 * 4096 * (12 * 12 * 768**2 + 768**2 + 256 * (768 + 9 * 256) + 2 * 768 * (4 * 4096 + 8 * 196))
+)
 
 
 def _precision(asked: str = "auto") -> str:
@@ -68,11 +73,7 @@ def forward(who: str, precision: str) -> Timing:
     encode, pixels = _encoder(who), torch.randn(1, 3, 1024, 1024)
     with autocast(CPU, precision):
         seconds = best_of(2, lambda: encode(pixels))
-        if who != "ours":
-            return Timing(seconds)
-        return Timing(
-            seconds, share=share_of_rate(lambda: encode(pixels), seconds, _precision(precision))
-        )
+    return Timing(seconds, share=_ENCODER_FLOPS / seconds / product_rate(_precision(precision)))
 
 
 def backward(who: str, precision: str, mode: str) -> Timing:
@@ -86,39 +87,39 @@ def backward(who: str, precision: str, mode: str) -> Timing:
     return Timing(best_of(1, step))
 
 
-def _runner(config: str, data: str, folder: str):
+def _runner(config: str, data: str, folder: str, precision: str):
     from sam_peft.engine.configs import Options, load_config
     from sam_peft.engine.runner import build_runner
 
-    options = Options(folder, data, cfg_options={"quiet": True})
+    options = Options(folder, data, cfg_options={"quiet": True, "model.precision": precision})
     runner = build_runner(load_config(config, options))
     runner.model.prepare(runner.train_dataloader.dataset)
     return runner
 
 
-def training_step(config: str, data: str) -> Timing:
+def training_step(config: str, data: str, precision: str = "auto") -> Timing:
     """Data loading included."""
     with tempfile.TemporaryDirectory() as folder:
-        runner = _runner(config, data, folder)
+        runner = _runner(config, data, folder, precision)
         optimiser = runner.build_optim_wrapper(runner.optim_wrapper)
 
         def steps(count: int = 8) -> None:
             for batch in islice(runner.train_dataloader, count):
                 runner.model.train_step(batch, optimiser)
 
-        steps(3)
+        steps()
         seconds = best_of(2, steps)
-        return Timing(seconds / 8, share=share_of_rate(steps, seconds, _precision()))
+        return Timing(seconds / 8, share=share_of_rate(steps, seconds, _precision(precision)))
 
 
 @torch.no_grad()
-def tile(config: str, data: str) -> Timing:
+def tile(config: str, data: str, precision: str = "auto") -> Timing:
     with tempfile.TemporaryDirectory() as folder:
-        model = _runner(config, data, folder).model.eval()
+        model = _runner(config, data, folder, precision).model.eval()
         tiles = torch.randint(255, (model.tiling.batch, 3, 224, 224), dtype=torch.uint8)
         with model.autocast():
             seconds = best_of(6, lambda: model.encode_tiles(tiles))
-            share = share_of_rate(lambda: model.encode_tiles(tiles), seconds, _precision())
+            share = share_of_rate(lambda: model.encode_tiles(tiles), seconds, _precision(precision))
         return Timing(seconds / len(tiles), share=share)
 
 

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 
 @dataclass
@@ -47,11 +47,15 @@ def command(*arguments: object, environment: dict[str, str] | None = None) -> Ti
 
 @cache
 def product_rate(precision: str) -> float:
-    """FLOP/s of a large matrix product."""
+    """FLOP/s of a large matrix product, in the faster of torch's two libraries."""
     import torch
 
-    a, b = (torch.randn(n, 768).to(getattr(torch, precision)) for n in (1024, 3072))
-    return 2 * 1024 * 768 * 3072 / best_of(20, lambda: torch.nn.functional.linear(a, b))
+    from sam_peft.models.sam.products import PreparedLinear
+
+    layer, dtype = torch.nn.Linear(768, 3072).requires_grad_(False), getattr(torch, precision)
+    rows = torch.randn(1024, 768).to(dtype)
+    products = [partial(PreparedLinear(layer, dtype, pack), rows) for pack in (False, True)]
+    return 2 * 1024 * 768 * 3072 / min(best_of(20, product) for product in products)
 
 
 def share_of_rate(work: Callable[[], object], seconds: float, precision: str) -> float:

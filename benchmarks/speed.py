@@ -1,6 +1,6 @@
 """Time every feature and the peers in one run, on the CPU, and print a Markdown table.
 
-DATA holds `panicles`, `seeds` and `lungs`, each with `train` and `test`. The peers need
+DATA holds `panicles`, `seeds`, `lungs` and `aerial`, each with `train` and `test`. The peers need
 `pip install transformers peft`.
 """
 
@@ -25,6 +25,8 @@ HERE = Path(__file__).parent
 Rows = Iterator[tuple[str, Timing]]
 # A peer at its best: the faster precision, and an allocator that keeps its pages.
 TUNED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
+# Stands in for a processor without AVX-512.
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 
 def case(*arguments: object, environment: dict[str, str] | None = None) -> Timing:
@@ -36,13 +38,19 @@ def sam_peft(*arguments: object) -> Timing:
     return replace(command("-m", "sam_peft", *arguments), note="")
 
 
-@cache
+def train(name: str, config: str = "dsga_lora") -> Timing:
+    """Regions get five shots, and objects all images."""
+    options = ["--work-dir", WORK / f"{name}-{config}", "--config", config, "--seed", SEED]
+    options += ["--shots", 5] if name in ("lungs", "aerial") else []
+    return sam_peft("train", DATA / name / "train", "--overwrite", *options)
+
+
 def model(name: str, config: str = "dsga_lora") -> Path:
     """The adapter for a set, trained now unless the work folder has it."""
-    folder = WORK / f"{name}-{config}"
-    if not (folder / "adapter.safetensors").exists():
-        sam_peft("train", DATA / name / "train", "--work-dir", folder, "--config", config)
-    return folder / "adapter.safetensors"
+    path = WORK / f"{name}-{config}" / "adapter.safetensors"
+    if not path.exists():
+        train(name, config)
+    return path
 
 
 def predict(adapter: Path, images: Path) -> Timing:
@@ -79,8 +87,7 @@ def headline() -> Rows:
     photos = [path for path, _ in find_images([DATA / "panicles" / "test"])]
     stock = case("backward", "segment-anything", "float32", "all weights")
     yield "segment-anything's encoder, forward and backward, 1024 px", stock
-    folder = WORK / "panicles-dsga_lora"
-    ours = sam_peft("train", DATA / "panicles" / "train", "--work-dir", folder, "--overwrite")
+    ours = train("panicles")
     passes = f"{ours.seconds / stock.seconds:.1f} of those passes"
     yield "`sam-peft train`, panicles", replace(ours, note=passes)
     stock = case("automatic_masks", photos[0])
@@ -112,6 +119,9 @@ def adapters() -> Rows:
         yield f"training step, `{name}`", case("training_step", name, data)
     for name in "dsga_lora", "methods/lora":
         yield f"one tile, `{name}`", case("tile", name, data)
+    for title, name in ("training step", "training_step"), ("one tile", "tile"):
+        timing = case(name, "dsga_lora", data, "float32", environment=AVX2)
+        yield f"{title}, `dsga_lora`, in float32 with AVX2 alone", timing
 
 
 def sizes() -> Rows:
@@ -155,6 +165,9 @@ def commands() -> Rows:
 
 
 def regions() -> Rows:
+    yield "`sam-peft train`, aerial, `cdtap`, 5 shots", train("aerial", "cdtap")
+    query = case("call", model("aerial", "cdtap"), DATA / "aerial" / "test" / "images", 10)
+    yield "`model(image)`, aerial, `cdtap`", query
     for config in "dsga_lora", "cdtap":
         lungs = case("call", model("lungs", config), DATA / "lungs" / "test" / "images", 10)
         yield f"`model(image)`, lungs, `{config}`", lungs
@@ -170,8 +183,9 @@ if __name__ == "__main__":
     parser.add_argument("data", metavar="DATA", type=Path)
     parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/speed"))
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    DATA, WORK = given.data, given.work_dir
+    DATA, WORK, SEED = given.data, given.work_dir, given.seed
     print("| work | seconds | peak GiB | share of the product rate | |\n|---|---|---|---|---|")
     for group in given.only:
         for title, row in GROUPS[group]():

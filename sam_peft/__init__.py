@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sam_peft.prediction.export import ExportedPredictor
+    from sam_peft.prediction.exported import ExportedPredictor
     from sam_peft.prediction.predictor import Predictor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def load(
@@ -25,7 +25,7 @@ def load(
     """
     if Path(path).suffix.lower() == ".onnx":
         from sam_peft.errors import UserError
-        from sam_peft.prediction.export import ExportedPredictor
+        from sam_peft.prediction.exported import ExportedPredictor
 
         if support is not None:
             raise UserError(f"{path}: --support needs the adapter file of a CDTAP model.")

@@ -1,6 +1,7 @@
 """The `sam-peft` command. Each subcommand imports what it needs, so that help is instant."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,7 +53,8 @@ def _predict(arguments: argparse.Namespace) -> None:
         unit=arguments.unit,
         labelme=arguments.labelme,
     )
-    print(f"Report: {Path(arguments.out, 'report.html')}")
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Report: {Path(arguments.out, 'report.html')}")
     if failed:
         raise UserError("\n".join(["These images were not done:", *failed]))
 

@@ -11,6 +11,7 @@ from sam_peft.datasets import (
     few_shot,
     mosaic,
     packing,
+    pasting,
     protocol,
 )
 from sam_peft.engine import adapter_file, checkpoints, hooks, loops, optimizer

@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from sam_peft.datasets.crops import log_uniform
+from sam_peft.datasets.warping import log_uniform
 from sam_peft.registry import TRANSFORMS
 
 

@@ -13,9 +13,9 @@ from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import Dataset, Sampler
 
 from sam_peft.datasets.annotations import class_meta
-from sam_peft.datasets.crops import Pyramids
 from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
+from sam_peft.datasets.warping import Pyramids
 from sam_peft.errors import UserError
 from sam_peft.formats.folders import align, read_data
 from sam_peft.formats.records import Data, Record, Task, legend_from

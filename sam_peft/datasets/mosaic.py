@@ -31,15 +31,13 @@ class Mosaic:
         if not objects or rng.random() >= self.probability:
             return self.pipeline(results)
         shape = self.size, self.size
-        image, whole = (
-            np.empty((*shape, 3), np.uint8),
-            Record(source.path, source.name, shape, [], []),
-        )
+        image = np.empty((*shape, 3), np.uint8)
+        whole = Record(source.path, source.name, shape, [], [])
         seams = (rng.uniform(0.35, 0.65, 2) * self.size).astype(int).tolist()
-        for (top, bottom), (left, right) in product(
-            *(pairwise([0, at, self.size]) for at in seams)
-        ):
-            asked = {"record": source, "crop_shape": (bottom - top, right - left)}
+        rows, columns = (pairwise([0, seam, self.size]) for seam in seams)
+        for (top, bottom), (left, right) in product(rows, columns):
+            h, w = bottom - top, right - left
+            asked = {"record": source, "crop_shape": (h, w), "crop_share": h * w / self.size**2}
             quarter = self.pipeline(results | asked)
             image[top:bottom, left:right], part = quarter["img"], quarter["record"]
             whole.instances += [

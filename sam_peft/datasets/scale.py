@@ -32,6 +32,11 @@ class WorkingScale:
         """Whether an image whose objects have this root area is like some training image."""
         return self.smallest / 1.5 < size < self.largest * 1.5
 
+    def to_typical(self, record: Record) -> float:
+        """The enlargement that gives an image's objects the size that is typical of all images."""
+        own = typical_size([instance.mask.area for instance in record.instances])
+        return float(np.clip(self.size / own, 0.15, 2))
+
     def zoom(self, shape: Sequence[int]) -> np.ndarray:
         """The enlargement (y, x) of an image of `shape`."""
         return self.side / np.array(shape[:2]) if self.side else np.full(2, self.factor)

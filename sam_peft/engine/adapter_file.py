@@ -1,5 +1,6 @@
 """The adapter file: a whole model less its frozen base, as safetensors."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -32,6 +33,10 @@ class AdapterFile:
     tensors: dict[str, Tensor]
     notes: list[str]
     run: dict[str, Any] | None = None
+
+    def identity(self) -> str:
+        """A hash that differs between models that may predict differently."""
+        return hashlib.sha256(json.dumps(self.config).encode() + save(self.tensors)).hexdigest()
 
 
 def write_adapter(
@@ -88,6 +93,8 @@ def read_adapter(path: str | Path) -> AdapterFile:
     path = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     if not path.is_file():
         raise UserError(f"{path}: no such model file.")
+    if path.suffix == ".pth":
+        raise UserError(f"{path}: not an adapter file. Give the work folder's {FILE_NAME}.")
     try:
         return _parse(path)
     except (SafetensorError, *_MALFORMED) as error:
@@ -108,7 +115,7 @@ def build_model(adapter: AdapterFile, **backbone: Any) -> Segmentor:
 
 
 @CheckpointLoader.register_scheme(r".*\.safetensors$", force=True)
-def _as_checkpoint(filename: str, map_location: Any = None) -> dict[str, Any]:
+def load_from_adapter(filename: str, map_location: Any = None) -> dict[str, Any]:
     """Lets every loader of MMEngine, mmseg and mmdet take an adapter file."""
     adapter = read_adapter(filename)
     legend = legend_from(adapter.config["legend"])

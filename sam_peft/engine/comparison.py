@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from statistics import mean
+from statistics import median
 from typing import Any
 
-import numpy as np
 from mmengine.config import Config
 from mmengine.device import get_device
 
@@ -22,6 +21,7 @@ from sam_peft.errors import UserError
 from sam_peft.evaluation.cost import measure_cost
 from sam_peft.formats.atomic import write_text
 from sam_peft.formats.images import read_image
+from sam_peft.formats.records import Record
 from sam_peft.patches import config_folder
 from sam_peft.visualization.comparison import Run, write_comparison
 
@@ -57,9 +57,9 @@ def method_config(method: str, paper: bool) -> Path:
 
 def compare(
     options: Options,
-    methods: Sequence[str] = tuple(METHODS),
-    shots: Sequence[int] = (2, 4, 8, 10),
-    seeds: Sequence[int] = (0, 1, 2),
+    methods: Sequence[str],
+    shots: Sequence[int],
+    seeds: Sequence[int],
     paper: bool = False,
 ) -> list[Run]:
     """Do every run that `options.work_dir` lacks, rewriting its tables and plot after each."""
@@ -67,7 +67,8 @@ def compare(
     paths = {method: method_config(method, paper) for method in methods}
     if len({path.stem for path in paths.values()}) < len(paths):
         raise UserError("--methods: two configs have the same file name, which names their rows.")
-    images, timed = _check_data(options, shots)
+    training, test = _splits(options, shots)
+    images = contents(training) + contents(test)
 
     # A method that finds nothing has a score of zero, which belongs in the table.
     shared = replace(
@@ -94,10 +95,7 @@ def compare(
             log.warning("%s", error)
             continue
         work = Path(str(own.work_dir))
-        run.figures = figures | measure_cost(
-            build_model(read_adapter(work)).to(get_device()), timed
-        )
-        run.figures["cost/training_seconds"] = _training_seconds(work)
+        run.figures = figures | _costs(work, test.records[:3])
         write_text(work / FINISHED, json.dumps({"settings": settings, "figures": run.figures}))
         write_comparison(folder, runs)
     if any(run.figures for run in runs):
@@ -108,20 +106,19 @@ def compare(
     return runs
 
 
-def _training_seconds(work: Path) -> float:
-    """The time of a run's steps, from MMEngine's logs of each of its starts."""
-    lines = [
-        line
-        for path in work.glob("*/vis_data/scalars.json")
-        for line in path.read_bytes().splitlines(True)
-    ]
+def _costs(work: Path, images: Sequence[Record]) -> dict[str, float]:
+    """Training's time is its steps times the usual step's, from the logs of all its starts."""
+    adapter, logs = read_adapter(work), work.glob("*/vis_data/scalars.json")
+    lines = [line for path in logs for line in path.read_bytes().splitlines(True)]
     logged = [json.loads(line) for line in lines if line.endswith(b"\n")]  # a kill may cut one
-    steps = [entry for entry in logged if "loss" in entry]
-    return mean(e["time"] for e in steps) * max(e["step"] for e in steps) if steps else 0.0
+    step = median([entry["time"] for entry in logged if "loss" in entry] or [0])
+    model, pixels = build_model(adapter).to(get_device()), [read_image(one.path) for one in images]
+    steps = (adapter.run or {}).get("steps", 0)
+    return measure_cost(model, pixels) | {"cost/training_seconds": step * steps}
 
 
-def _check_data(options: Options, shots: Sequence[int]) -> tuple[str, list[np.ndarray]]:
-    """Refuse data that cannot serve every run. Returns its digest, and a few images to time."""
+def _splits(options: Options, shots: Sequence[int]) -> tuple[FewShotDataset, FewShotDataset]:
+    """The training and the held-out images. Refuses data that cannot serve every run."""
     reading: dict[str, Any] = {"task": options.task, "labels": options.labels}
     training, test = (
         FewShotDataset(str(options.data), split=split, **reading) for split in ("train", "test")
@@ -130,8 +127,7 @@ def _check_data(options: Options, shots: Sequence[int]) -> tuple[str, list[np.nd
         raise UserError(f"{options.data}: a comparison needs train/ and test/ or val/ images.")
     for count in shots:
         choose_shots(training.records, count, 0)
-    timed = [read_image(record.path) for record in test.records[:3]]
-    return contents(training) + contents(test), timed
+    return training, test
 
 
 def _settings(config: Config) -> dict[str, str]:

@@ -72,7 +72,8 @@ def resolve_weights(weights: str) -> str:
 
 
 def wrong_config(config: Config, error: Exception) -> UserError:
-    cause = str(error).strip("'\"").partition("\n")[0].partition(" Please check whether")[0]
+    text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    cause = text.partition("\n")[0].partition(" Please check whether")[0]
     return UserError(
         f"{config.filename}: a setting here or in --cfg-options is wrong: "
         f"{cause[:300] or type(error).__name__}"

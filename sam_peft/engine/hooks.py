@@ -127,7 +127,8 @@ class AdapterHook(Hook):
                     f"{finding}, so it was not written. "
                     "Check the labels with `sam-peft inspect DATA --out DIR`."
                 )
-            tell(runner, f"{finding}. It needs more steps.", logging.WARNING)
+            advice = " It needs more steps." if runner.iter else ""
+            tell(runner, f"{finding}.{advice}", logging.WARNING)
         write_adapter(folder / FILE_NAME, model, runner.cfg.model.to_dict(), dataset.notes, run)
         for score_of_earlier_model in "metrics.json", "report.html":
             (folder / score_of_earlier_model).unlink(missing_ok=True)

@@ -1,10 +1,12 @@
 """MMEngine's test loop, on a checkpoint or an adapter file."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.dist import is_main_process
 
 from sam_peft.datasets.few_shot import SYNTHETIC_NOTE
 from sam_peft.engine.adapter_file import read_adapter
@@ -19,6 +21,7 @@ from sam_peft.engine.flags import (
 from sam_peft.engine.runner import build_runner
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED
+from sam_peft.formats.atomic import write_text
 
 PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
 
@@ -43,8 +46,9 @@ def run_test(
         if options.weights:
             config.model.backbone.weights = resolve_weights(options.weights)
     dataset = dict(own_datasets(config)).get("test")
+    reported = None
     if ours and dataset is not None:
-        _report(config, dataset, outputs)
+        reported = _report(config, dataset, outputs)
         outputs = replace(outputs, out=None, show_dir=None)
     if outputs.out:
         save_predictions(config, outputs.out)
@@ -52,20 +56,28 @@ def run_test(
         draw_predictions(config, outputs)
     if tta:
         use_tta(config)
-    return build_runner(config).test()
+    metrics = build_runner(config).test()
+    if reported and is_main_process():  # the config's other metrics join the report's own
+        write_text(reported / "metrics.json", json.dumps(metrics, indent=2, default=float) + "\n")
+    return metrics
 
 
-def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> None:
-    """Put the one metric that also writes the report in the place of those that it holds."""
+def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> Path:
+    """Put the metric that writes the report in the place of those it holds. Returns its folder."""
     dataset["legend"] = config.model.legend
-    report = {
+    report: dict[str, Any] = {
         "type": "sam_peft.ReportMetric",
         "title": "Score",
         "notes": [PERHAPS_SEEN] if dataset.get("data_root") else [SYNTHETIC_NOTE],
         "out_dir": str(Path(config.work_dir, "test")),
-        "out_file": outputs.out,
-        "show_dir": outputs.show_dir,
     }
-    reported = {metric.__name__ for metric in REPORTED}
-    others = [metric for metric in listed_metrics(config) if metric["type"] not in reported]
-    config.test_evaluator = [report, *others]
+    held, others = {metric.__name__ for metric in REPORTED}, []
+    for metric in listed_metrics(config):
+        kind = str(metric["type"]).removeprefix("sam_peft.")
+        if kind == "ReportMetric":
+            report |= metric
+        elif kind not in held:
+            others.append(metric)
+    asked = {"out_file": outputs.out, "show_dir": outputs.show_dir}
+    config.test_evaluator = [report | {key: one for key, one in asked.items() if one}, *others]
+    return Path(report["out_dir"])

@@ -70,6 +70,9 @@ def train(
             log.info("Fold %d of %d", fold, folds)
         build_runner(own).train()
 
+    if not folds and any(Path(config.work_dir).glob(f"folds/*/{FILE_NAME}")):
+        log.warning("This score replaces the cross-validated one. Add --folds to get that again.")
+
     held_out, notes = split_name(dataset.data, "test"), list(dataset.notes)
     if folds:
         title = f"Cross-validated score, {folds} folds"

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-import shapely
 
 from sam_peft.formats.mask import paint
 from sam_peft.formats.records import Instance, Record
+from sam_peft.formats.shapes import meeting_boxes
 from sam_peft.inference.result import Result
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -67,11 +67,7 @@ def _candidates(
 ) -> dict[int, list[tuple[float, int]]]:
     """For each found object, the IoU and index of the true ones that it could claim."""
     candidates = defaultdict(list)
-    found_boxes, true_boxes = (
-        shapely.box(*np.array([instance.mask.box for instance in side]).reshape(-1, 4).T)
-        for side in (found, truths)
-    )
-    for index, truth in shapely.STRtree(true_boxes).query(found_boxes).T.tolist():
+    for index, truth in meeting_boxes([one.mask for one in found], [one.mask for one in truths]):
         if found[index].label == truths[truth].label:
             a, b = found[index].mask, truths[truth].mask
             overlap = a.overlap(b)

@@ -100,8 +100,8 @@ def _settle_task(data: Data, sources: list[Source], task: Task | None) -> Data:
         found, reason = "objects", "the masks are mostly background, with five or more parts each"
     else:
         found, reason = "regions", "the masks have few parts or little background"
-    why = "as asked" if task else f"because {reason} (--task changes it)"
-    data.notes.append(f"Task: {task or found}, {why}.")
+    why = "" if task else f", because {reason} (--task changes it)"
+    data.notes.append(f"Task: {task or found}{why}.")
     if (task or found) == "objects":
         return as_objects(data, outlined)
     only_class_masks = all(source.format == "masks" and source.legend for source in sources)

@@ -5,6 +5,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import shapely
 from pycocotools import mask as coco_mask
 
 from sam_peft.errors import UserError
@@ -106,6 +107,16 @@ def union(masks: Sequence[Mask], shape: Shape) -> Mask:
     for mask, (x0, y0, x1, y1) in zip(masks, boxes - (left, top, left, top), strict=True):
         crop[y0:y1, x0:x1] |= mask.crop
     return Mask(crop, left, top, shape)
+
+
+def meeting_boxes(first: Sequence[Mask], second: Sequence[Mask]) -> list[list[int]]:
+    """The index in each list of every pair of masks whose boxes share a pixel."""
+
+    def boxes(masks: Sequence[Mask]) -> np.ndarray:
+        corners = np.reshape([mask.box for mask in masks], (-1, 4))
+        return shapely.box(*(corners + np.array([0.25, 0.25, -0.25, -0.25])).T)
+
+    return shapely.STRtree(boxes(second)).query(boxes(first)).T.tolist()
 
 
 def nested(outlines: Sequence[Any], shape: Shape) -> Mask:

@@ -9,11 +9,12 @@ import numpy as np
 from sam_peft.datasets.scale import WorkingScale, typical_size
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend
+from sam_peft.formats.shapes import union
 from sam_peft.inference.maps import as_bytes, probability, region_logits, to_regions, unpadded
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Encode, Tiling
 from sam_peft.models.heads.prompts import Sampler, sample_prompts
-from sam_peft.models.heads.suppression import group_pieces, union
+from sam_peft.models.heads.suppression import group_pieces
 from sam_peft.models.heads.windows import Decode, Features, decode_points, to_mask
 from sam_peft.models.sam.decoder import STRIDE
 
@@ -59,7 +60,9 @@ class Finder:
         threshold = self.objects.threshold
         close = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in result.instances)
         found = [one for one in result.instances if one.score >= threshold]
-        return replace(result, instances=found, doubt=close / (result.count + 1))
+        doubt = close / (result.count + 1)
+        # An image with no find may be empty, or of a kind that the model misses altogether.
+        return replace(result, instances=found, doubt=doubt if found else max(doubt, 0.5))
 
     def candidates(self, image: np.ndarray, scale: float | None = None) -> Result:
         """Objects down to a low score, from the scale that suits the image."""
@@ -137,7 +140,7 @@ class Finder:
                 whole.append(found)
         for group in group_pieces(pieces, windows):
             best = max((pieces[index] for index in group), key=lambda piece: piece.score)
-            whole.append(replace(best, mask=union([pieces[index].mask for index in group])))
+            whole.append(replace(best, mask=union([pieces[index].mask for index in group], shape)))
 
         whole.sort(key=lambda instance: -instance.score)
         return Result(self.legend, shape, stage.suppression(whole), as_bytes(chances.max(2)))

@@ -62,6 +62,7 @@ class OutputFolder:
         self.state = root / ".sam_peft"
         self.entries = self.state / "images"
         self.ledger = Ledger(root, self.state / "written")
+        self._had_labels = (root / "labelme").exists()
 
     def _file(self, job: Job, kind: str) -> Path:
         return self.root / kind / f"{job.stem}{SUFFIXES[kind]}"
@@ -76,7 +77,16 @@ class OutputFolder:
             return entry.readline().rstrip() == job.stamp
 
     def _missing(self, job: Job) -> list[str]:
-        return [kind for kind in self.kinds if not self._file(job, kind).exists()]
+        return [
+            kind
+            for kind in self.kinds
+            if not self._file(job, kind).exists() and not (kind == "labelme" and self._weeded(job))
+        ]
+
+    def _weeded(self, job: Job) -> bool:
+        """Whether the user took this label file out of the folder, so as not to train on it."""
+        file = self._file(job, "labelme")
+        return self._had_labels and self._entry(job).exists() and self.ledger.wrote(file)
 
     @contextmanager
     def claimed(self, jobs: Sequence[Job]) -> Iterator[None]:

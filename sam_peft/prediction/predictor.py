@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from mmengine.device import get_device
-from safetensors.torch import save
 
 from sam_peft.datasets.episodes import EpisodeDataset
 from sam_peft.engine.adapter_file import build_model, read_adapter
@@ -38,8 +37,7 @@ class Predictor:
     ) -> None:
         adapter = read_adapter(path)
         backbone = {"weights": str(weights)} if weights else {}
-        saved = json.dumps(adapter.config).encode() + save(adapter.tensors)
-        self.identity = hashlib.sha256(saved).hexdigest()
+        self.identity = adapter.identity()
         if cnn_weights and "cnn" in adapter.config:
             adapter.config["cnn"]["weights"] = str(cnn_weights)
         self.module = build_model(adapter, **backbone).to(device or get_device())

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import sam_peft.plugin  # noqa: F401
-from sam_peft.datasets.crops import warp_record
 from sam_peft.datasets.few_shot import DrawSampler, FewShotDataset, choose_shots
 from sam_peft.datasets.scale import measure_scale
+from sam_peft.datasets.warping import warp_record
 from sam_peft.errors import UserError
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend, Record

@@ -109,3 +109,9 @@ def test_the_first_look_is_coarser_where_the_training_images_vary(largest, tiles
     finder = Finder(Legend("objects", ("red", "blue")), scale, Tiling(), counted, stage)
     assert_found_whole_and_once(finder.segment(image), masks)
     assert len(seen) == tiles
+
+
+def test_an_image_with_no_find_is_more_doubtful_than_one_with_sure_finds():
+    empty, full = (model(scene((300, 300), discs)[0]) for discs in ([], [(99, 99, 15)]))
+    assert (empty.count, full.count) == (0, 1)
+    assert empty.doubt > full.doubt

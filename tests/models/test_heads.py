@@ -3,8 +3,9 @@ import pytest
 
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance
+from sam_peft.formats.shapes import union
 from sam_peft.models.heads import prompts
-from sam_peft.models.heads.suppression import MaskSuppression, group_pieces, touching_pairs, union
+from sam_peft.models.heads.suppression import MaskSuppression, group_pieces, touching_pairs
 from sam_peft.models.heads.windows import Decoded, to_mask
 
 
@@ -66,7 +67,7 @@ def test_pieces_join_only_where_they_agree():
     assert [group.tolist() for group in groups] == [[0, 1, 2], [3]]
     groups = group_pieces(list(map(Instance, pieces, [0, 0, 1])), windows)
     assert [group.tolist() for group in groups] == [[0, 1], [2]]
-    assert np.array_equal(union(pieces), box(10, 40, 200, 50))
+    assert np.array_equal(union(pieces, pieces[0].shape), box(10, 40, 200, 50))
 
 
 @pytest.mark.parametrize("zoom", [0.25, 1, 2])

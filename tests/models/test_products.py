@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from mmengine.analysis import FlopAnalyzer
 
 import sam_peft.plugin  # noqa: F401
 from sam_peft.models.sam.encoder import SAMBackbone
@@ -32,3 +33,9 @@ def test_a_backbone_that_has_run_can_be_copied_and_given_other_weights(tiny_sam)
     doubled = {k: v * (1 + ("lin2" in k)) for k, v in other.state_dict().items()}
     other.load_state_dict(doubled)
     assert not torch.allclose(other(pixels)[-1], before, atol=1e-3)
+
+
+def test_mmengine_can_trace_a_backbone_that_has_run(tiny_sam):
+    backbone, pixels = SAMBackbone(tiny_sam), torch.randn(1, 3, 64, 64)
+    backbone(pixels)
+    assert FlopAnalyzer(backbone, pixels).total() > 4 * 16 * 12 * 32**2  # the blocks' linear layers

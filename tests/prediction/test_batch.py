@@ -157,6 +157,19 @@ def test_an_edited_label_file_does_not_hold_up_the_other_images(photos, out):
     assert len(list((out / "overlays").iterdir())) == 6
 
 
+def test_unchecked_label_files_stay_deleted_unless_their_whole_folder_is(photos, out):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    for name in "1", "3":
+        (out / "labelme" / f"{name}.json").unlink()
+    (out / "masks" / "3.png").unlink()
+    photograph(photos / "new.png", row(1))
+    predict_images(Threshold(), [photos], out, labelme=True)
+    assert {path.stem for path in (out / "labelme").iterdir()} == {"0", "2", "4", "new"}
+    shutil.rmtree(out / "labelme")
+    predict_images(Threshold(), [photos], out, labelme=True)
+    assert len(list((out / "labelme").iterdir())) == 6
+
+
 @pytest.mark.parametrize("theirs", ["annotations.json", "masks/other.png", "report.html"])
 def test_a_labelled_folder_is_no_place_for_results(photos, theirs):
     root = photos.parent

@@ -9,22 +9,15 @@ from scipy.sparse.csgraph import connected_components
 
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance
+from sam_peft.formats.shapes import meeting_boxes
 from sam_peft.registry import MODELS
 
 Box = tuple[int, int, int, int]
 
 
 def touching_pairs(masks: Sequence[Mask]) -> list[tuple[int, int]]:
-    """The pairs i < j whose boxes overlap, by a sweep from left to right."""
-    boxes = np.array([mask.box for mask in masks]).reshape(-1, 4)
-    order = np.argsort(boxes[:, 0], kind="stable")
-    left, top, right, bottom = boxes[order].T
-    pairs = []
-    for at, end in enumerate(np.ravel(np.searchsorted(left, right))):
-        near = slice(at + 1, end)
-        for other in order[near][(top[near] < bottom[at]) & (bottom[near] > top[at])]:
-            pairs.append((min(order[at], other), max(order[at], other)))
-    return sorted(pairs)
+    """The pairs i < j whose boxes meet, in order."""
+    return sorted((i, j) for i, j in meeting_boxes(masks, masks) if i < j)
 
 
 @MODELS.register_module()
@@ -76,12 +69,3 @@ def group_pieces(pieces: Sequence[Instance], windows: Sequence[Box]) -> list[np.
     graph = coo_array((np.ones(len(links)), tuple(ends)), shape=(len(pieces),) * 2)
     count, group = connected_components(graph, directed=False)
     return [np.flatnonzero(group == index) for index in range(count)]
-
-
-def union(masks: Sequence[Mask]) -> Mask:
-    boxes = np.array([mask.box for mask in masks])
-    (left, top), (right, bottom) = boxes[:, :2].min(0), boxes[:, 2:].max(0)
-    crop = np.zeros((bottom - top, right - left), bool)
-    for mask, (x0, y0, x1, y1) in zip(masks, boxes - (left, top) * 2, strict=True):
-        crop[y0:y1, x0:x1] |= mask.crop
-    return Mask(crop, int(left), int(top), masks[0].shape)

@@ -147,11 +147,11 @@ class SAMBackbone(nn.Module):
         return hook("output", tokens, entered)
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        if layer.weight.requires_grad or torch.compiler.is_exporting():
+        if layer.weight.requires_grad or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return layer(x)
         key = product_dtype(x), x.device
         if self._prepared.get(layer, (None,))[0] != key:
-            self._prepared[layer] = key, PreparedLinear(layer, key[0])
+            self._prepared[layer] = key, PreparedLinear(layer, key[0], pack=not self.with_cp)
         return self._prepared[layer][1](x)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # On x86, oneDNN beats the BLAS behind `F.linear` once a weight is kept in oneDNN's own layout.
-ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_OPERATORS = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
+ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and all(
+    hasattr(torch.ops.mkldnn, name) for name in _OPERATORS
+)
 _ROWS = 196  # the batch for which that layout is chosen; it serves any other as well
 
 
@@ -19,12 +22,15 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 class PreparedLinear:
-    """A frozen `layer` in `dtype`, cast once and not, as autocast would, at every call."""
+    """A frozen `layer` in `dtype`, cast once and not, as autocast would, at every call.
 
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
+    To `pack` it for oneDNN costs a copy of the weight, and another once a gradient is asked for.
+    """
+
+    def __init__(self, layer: nn.Linear, dtype: torch.dtype, pack: bool = True) -> None:
         self.layer, self.dtype = layer, dtype
         self.bias = layer.bias.to(dtype)
-        onednn = ONEDNN and layer.weight.is_cpu
+        onednn = pack and ONEDNN and layer.weight.is_cpu
         self.packed = onednn and (
             dtype == torch.float32
             or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())

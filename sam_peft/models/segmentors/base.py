@@ -1,7 +1,7 @@
 """What every model shares: its legend, working scale, precision and adapter-only state."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from sam_peft.models.sam.precision import autocast
 from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
 from sam_peft.models.segmentors.samples import fill_sample
 from sam_peft.registry import build_part
+
+_CUDA_BATCH_PIXELS = 32 * 224**2
 
 
 class Segmentor(BaseModel):
@@ -51,9 +53,17 @@ class Segmentor(BaseModel):
         super().__init__(build_part(data_preprocessor or {"type": "SAMPreprocessor"}))
         self.backbone = build_part(backbone)
         self.legend = legend_from(legend)
-        self.tiling, self.precision = Tiling(**tiling or {}), precision
+        self._tiling, self.precision = Tiling(**tiling or {}), precision
         self.register_buffer("working_scale", torch.tensor(astuple(WorkingScale())))
         leave_out_frozen(self, self.backbone.weights)
+
+    @property
+    def tiling(self) -> Tiling:
+        """A CPU is fastest on a batch that fits its cache; a GPU needs a large one."""
+        if not self.working_scale.is_cuda:
+            return self._tiling
+        many = _CUDA_BATCH_PIXELS // self._tiling.size**2
+        return replace(self._tiling, batch=max(many, self._tiling.batch))
 
     @property
     def scale(self) -> WorkingScale:

@@ -103,7 +103,7 @@ def test_the_support_steers_the_result_and_is_encoded_once(folder, fields, suppo
         passes.clear()
         found = found_in_test0(model, fields)
         assert iou(found, fields, value) > 0.7 and iou(found, fields, 2 - value) < 0.1
-        assert len(passes) == 1
+        assert len(passes) == len(model.module.tiling.region_zooms)  # the query alone
     assert len(identities) == 3
 
 
@@ -154,6 +154,14 @@ def test_the_benchmark_protocol(folder, options, tmp_path):
     adapter = folder / "adapter.safetensors"
     metrics = run_test("cdtap/deepglobe_5shot", adapter, options(tmp_path, 1, **few))
     assert metrics["episodes/mIoU"] > 0.8 and metrics["episodes/FB-IoU"] > 0.8
+    assert json.loads((tmp_path / "test" / "metrics.json").read_text()) == metrics
+
+
+def test_a_config_may_name_its_own_report(folder, options, tmp_path):
+    report = {"type": "sam_peft.ReportMetric", "out_dir": str(tmp_path / "mine")}
+    own = {"test_evaluator": [report, {"type": "sam_peft.RegionMetric"}]}
+    metrics = run_test("cdtap", folder / "adapter.safetensors", options(tmp_path, 1, **own))
+    assert metrics["regions/mIoU"] > 0.8 and (tmp_path / "mine" / "report.html").exists()
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
