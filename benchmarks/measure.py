@@ -52,9 +52,9 @@ def product_rate(precision: str) -> float:
 
     from sam_peft.models.sam.products import PreparedLinear
 
-    layer, dtype = torch.nn.Linear(768, 3072).requires_grad_(False), getattr(torch, precision)
+    weight, dtype = torch.randn(3072, 768), getattr(torch, precision)
     rows = torch.randn(1024, 768).to(dtype)
-    products = [partial(PreparedLinear(layer, dtype, pack), rows) for pack in (False, True)]
+    products = [partial(PreparedLinear(weight, None, dtype, pack), rows) for pack in (False, True)]
     return 2 * 1024 * 768 * 3072 / min(best_of(20, product) for product in products)
 
 

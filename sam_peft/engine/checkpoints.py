@@ -82,8 +82,9 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
                 conflict = "its checkpoints are gone, so it cannot be made longer"
         if conflict and not overwrite:
             raise UserError(
-                f"{path}: cannot resume, because {conflict}. Repeat the first command's options, "
-                "give another --work-dir, or start afresh with --overwrite."
+                f"{path}: cannot resume, because {conflict}. Repeat the first command's options "
+                "or give the folder's own config file as --config. Or start afresh, with another "
+                "--work-dir or --overwrite."
             )
         return None if conflict else path
 

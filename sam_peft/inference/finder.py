@@ -22,6 +22,7 @@ _CANDIDATE, _LIKELY = 0.25, 0.5  # scores
 _MOST_PIXELS_AGAIN = 2e8  # a larger second look would take gigabytes that nobody asked for
 _OTHER_FRAME = 2.2  # beyond this ratio of sides, an image may be a resized copy of its kind
 
+_MANY = 10
 _VARIED = 2  # training images whose objects' sizes differ by more were taken from other distances
 
 
@@ -75,7 +76,11 @@ class Finder:
             used *= self.objects.glance
         result = self._look(image, used)
         framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
-        if usual and scale is None and not 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
+        # A look at a larger scale is dear, and needless if the first found many typical objects.
+        areas = _likely(result)
+        plain = usual and len(areas) >= _MANY and usual[0] < typical_size(areas) / trained.size
+        other_frame = framing <= 1 / _OTHER_FRAME or (framing >= _OTHER_FRAME and not plain)
+        if usual and scale is None and other_frame:
             # Either a wider or narrower view, or another resolution: see which finds more.
             other = self._look(image, framing)
             areas = _likely(other)

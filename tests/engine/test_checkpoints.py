@@ -122,6 +122,16 @@ def test_a_longer_run_takes_up_the_longer_schedule(fit, copied):
         assert group["lr"] == pytest.approx(group["initial_lr"], rel=0.1)
 
 
+def test_a_run_of_an_earlier_recipe_resumes_with_its_folders_config(fit, tmp_path):
+    steps = [{"type": name} for name in ("RandomCrop", "PasteObjects", "RandomColour")]
+    earlier = {"train_dataloader.dataset.pipeline": [*steps, {"type": "PackTargets"}]}
+    whole, folder = fit(tmp_path / "whole", settings=earlier), tmp_path / "stopped"
+    fit(folder, settings=earlier, accident={"at": 3})
+    with pytest.raises(UserError, match="own config file"):
+        fit(folder, resume=True)
+    assert_same(fit(folder, resume=True, name=folder / "dsga_lora.py"), whole)
+
+
 def test_a_finished_run_without_checkpoints_is_not_trained_again(fit, copied, unbroken):
     (copied / "iter_5.pth").unlink()
     assert_same(fit(copied, resume=True), unbroken)

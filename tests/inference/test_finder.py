@@ -34,10 +34,19 @@ def decode(embedding, detail, points):
     return logits, torch.full((len(points),), 3.0)
 
 
-def model(image):
-    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35))
-    scale = WorkingScale(size=28, smallest=25, largest=30, frame=500)
-    return Finder(Legend("objects", ("red", "blue")), scale, Tiling(), encode, stage).segment(image)
+def model(image, seen=None, largest=30):
+    """`seen` collects the tiles that are encoded."""
+
+    def watched(tiles):
+        if seen is not None:
+            seen.extend(tiles)
+        return encode(tiles)
+
+    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
+    scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500)
+    return Finder(Legend("objects", ("red", "blue")), scale, Tiling(), watched, stage).segment(
+        image
+    )
 
 
 def scene(shape, discs):
@@ -95,19 +104,20 @@ def test_each_object_gets_the_class_under_its_mask():
     assert [instance.label for instance in found] == [0, 1, 0]
 
 
+def test_a_small_cut_full_of_typical_objects_gets_one_look():
+    image, masks = scene(
+        (220, 220), [(30 + 53 * (i % 4), 30 + 53 * (i // 4), 15) for i in range(16)]
+    )
+    seen = []
+    assert_found_whole_and_once(model(image, seen), masks)
+    assert len(seen) == 1
+
+
 @pytest.mark.parametrize("largest, tiles", [(30, 9), (90, 4)])
 def test_the_first_look_is_coarser_where_the_training_images_vary(largest, tiles):
     image, masks = scene((540, 540), [(60 + 100 * x, 250, 20) for x in range(5)])
     seen = []
-
-    def counted(batch):
-        seen.extend(batch)
-        return encode(batch)
-
-    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
-    scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500)
-    finder = Finder(Legend("objects", ("red", "blue")), scale, Tiling(), counted, stage)
-    assert_found_whole_and_once(finder.segment(image), masks)
+    assert_found_whole_and_once(model(image, seen, largest), masks)
     assert len(seen) == tiles
 
 

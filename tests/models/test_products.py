@@ -15,7 +15,7 @@ def test_outputs_and_gradients_are_those_of_the_layer(dtype, tolerance):
     layer = torch.nn.Linear(48, 80).requires_grad_(False)
     x, weights = torch.randn(2, 7, 5, 48).transpose(1, 2).requires_grad_(), torch.randn(80)
     with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-        ours = PreparedLinear(layer, dtype)(x)
+        ours = PreparedLinear(layer.weight, layer.bias, dtype)(x)
     theirs = layer(x)
     assert ours.dtype == dtype
     assert (ours - theirs).abs().max() < tolerance

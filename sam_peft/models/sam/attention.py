@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sam_peft.models.sam.products import PreparedLinear
+
 # Attention weights made at once on a CPU: few enough to stay in its cache.
 _CHUNK = 1 << 20
 
@@ -23,13 +25,17 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     tokens = query.shape[1]
     rows = max(1, min(tokens, _CHUNK // tokens))
     groups = max(1, _CHUNK // (rows * tokens))
-    return _join(
-        [
-            _join([(part @ k.mT).softmax(-1) @ v for part in q.split(rows, 1)], 1)
-            for q, k, v in zip(*(x.split(groups) for x in (query, key, value)), strict=True)
-        ],
-        0,
-    )
+    parts = zip(*(x.split(groups) for x in (query, key, value)), strict=True)
+    return _join([_attend_in_rows(*part, rows) for part in parts], 0)
+
+
+def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int) -> Tensor:
+    parts = query.split(rows, 1)
+    if len(parts) == 1 or torch.is_grad_enabled() or torch.jit.is_tracing():
+        return _join([(part @ key.mT).softmax(-1) @ value for part in parts], 1)
+    # One head's keys and values meet many parts, so it pays to prepare them as weights.
+    logits, mix = (PreparedLinear(x, None, query.dtype) for x in (key[0], value[0].T))
+    return torch.cat([mix(logits(part).softmax(-1)) for part in parts], 1)
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:

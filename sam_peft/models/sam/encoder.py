@@ -151,7 +151,8 @@ class SAMBackbone(nn.Module):
             return layer(x)
         key = product_dtype(x), x.device
         if self._prepared.get(layer, (None,))[0] != key:
-            self._prepared[layer] = key, PreparedLinear(layer, key[0], pack=not self.with_cp)
+            prepared = PreparedLinear(layer.weight, layer.bias, key[0], pack=not self.with_cp)
+            self._prepared[layer] = key, prepared
         return self._prepared[layer][1](x)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 # On x86, oneDNN beats the BLAS behind `F.linear` once a weight is kept in oneDNN's own layout.
 _OPERATORS = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
@@ -22,20 +22,21 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 class PreparedLinear:
-    """A frozen `layer` in `dtype`, cast once and not, as autocast would, at every call.
+    """A fixed linear map in `dtype`, cast once and not, as autocast would, at every call.
 
     To `pack` it for oneDNN costs a copy of the weight, and another once a gradient is asked for.
     """
 
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype, pack: bool = True) -> None:
-        self.layer, self.dtype = layer, dtype
-        self.bias = layer.bias.to(dtype)
-        onednn = pack and ONEDNN and layer.weight.is_cpu
-        self.packed = onednn and (
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, pack: bool = True
+    ) -> None:
+        self.source, self.dtype = weight, dtype
+        self.bias = None if bias is None else bias.to(dtype)
+        self.packed = (pack and ONEDNN and weight.is_cpu) and (
             dtype == torch.float32
             or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
         )
-        self.weight = self._prepared(layer.weight)
+        self.weight = self._prepared(weight)
 
     def _prepared(self, weight: Tensor) -> Tensor:
         weight = weight.to(self.dtype).contiguous()
@@ -43,7 +44,7 @@ class PreparedLinear:
 
     @cached_property
     def transposed(self) -> Tensor:
-        return self._prepared(self.layer.weight.T)
+        return self._prepared(self.source.T)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.packed:
