@@ -129,7 +129,9 @@ def test_a_run_of_an_earlier_recipe_resumes_with_its_folders_config(fit, tmp_pat
     fit(folder, settings=earlier, accident={"at": 3})
     with pytest.raises(UserError, match="own config file"):
         fit(folder, resume=True)
-    assert_same(fit(folder, resume=True, name=folder / "dsga_lora.py"), whole)
+    no_accident = {"custom_hooks": [{"type": "AdapterHook"}]}
+    resumed = fit(folder, resume=True, name=folder / "dsga_lora.py", settings=no_accident)
+    assert_same(resumed, whole)
 
 
 def test_a_finished_run_without_checkpoints_is_not_trained_again(fit, copied, unbroken):

@@ -26,7 +26,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     rows = max(1, min(tokens, _CHUNK // tokens))
     groups = max(1, _CHUNK // (rows * tokens))
     parts = zip(*(x.split(groups) for x in (query, key, value)), strict=True)
-    return _join([_attend_in_rows(*part, rows) for part in parts], 0)
+    return _join([_attend_in_rows(q, k, v, rows) for q, k, v in parts], 0)
 
 
 def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int) -> Tensor:
