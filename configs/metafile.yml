@@ -7,6 +7,9 @@ Collections:
   - Name: CDTAP
     README: docs/cdtap.md
 Models:
+  - {Name: grid_prompts, In Collection: DSGA, Config: configs/ablations/grid_prompts.py, Weights: null}
+  - {Name: no_boundary, In Collection: DSGA, Config: configs/ablations/no_boundary.py, Weights: null}
+  - {Name: no_graph, In Collection: DSGA, Config: configs/ablations/no_graph.py, Weights: null}
   - {Name: cdtap_no_augmentation, In Collection: CDTAP, Config: configs/cdtap/ablations/no_augmentation.py, Weights: null}
   - {Name: cdtap_no_cdtap, In Collection: CDTAP, Config: configs/cdtap/ablations/no_cdtap.py, Weights: null}
   - {Name: cdtap_no_fusion, In Collection: CDTAP, Config: configs/cdtap/ablations/no_fusion.py, Weights: null}

@@ -1,0 +1,3 @@
+_base_ = ["../dsga_lora.py"]
+
+model = dict(foreground_head=dict(loss=dict(boundary=0)), instance_head=dict(loss=dict(boundary=0)))

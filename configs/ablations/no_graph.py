@@ -1,0 +1,3 @@
+_base_ = ["../dsga_lora.py"]
+
+model = dict(backbone=dict(adapters=dict(dsga=dict(graph=False))))
