@@ -12,6 +12,7 @@ from sam_peft.formats.files import unique_stems
 from sam_peft.formats.folders import refuse, survey
 from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Data, Legend, Record, Task
+from sam_peft.plural import counted
 from sam_peft.visualization.overlay import write_overlay
 
 
@@ -25,10 +26,11 @@ def _size_lines(legend: Legend, records: list[Record]) -> list[str]:
     for label, name in enumerate(legend.classes):
         found = areas[label]
         if legend.task == "regions":
-            lines.append(f"{name}: in {len(found)} images, {sum(found) / pixels:.1%} of the pixels")
+            share = sum(found) / pixels
+            lines.append(f"{name}: in {counted(len(found), 'image')}, {share:.1%} of the pixels")
         elif found:
             sizes = f"{min(found):,} to {max(found):,} px, median {np.median(found):,.0f}"
-            lines.append(f"{name}: {len(found)} objects, area {sizes}")
+            lines.append(f"{name}: {counted(len(found), 'object')}, area {sizes}")
         else:
             lines.append(f"{name}: 0 objects")
     return lines
@@ -39,12 +41,12 @@ def describe(data: Data) -> str:
     for split, records in data.splits.items():
         shapes = sorted({record.shape for record in records}, key=lambda shape: shape[0] * shape[1])
         sizes = " to ".join(dict.fromkeys(f"{w} x {h}" for h, w in (shapes[0], shapes[-1])))
-        line = f"{split}: {len(records)} images of {sizes} px"
+        line = f"{split}: {counted(len(records), 'image')} of {sizes} px"
         if data.legend.task == "objects":
             counts = [len(record.instances) for record in records]
-            line += f", {sum(counts)} objects ({min(counts)} to {max(counts)} an image)"
+            line += f", {counted(sum(counts), 'object')} ({min(counts)} to {max(counts)} an image)"
         if ignored := sum(len(record.ignore) for record in records):
-            line += f", {ignored} regions to ignore"
+            line += f", {counted(ignored, 'region')} to ignore"
         lines += [line, *(f"  {text}" for text in _size_lines(data.legend, records))]
     return "\n".join(lines)
 

@@ -29,7 +29,7 @@ def test_prints_and_writes_what_was_read(data, capsys):
     for _ in range(2):  # Its own output, even inside the data, is no second labelling.
         inspect(data, data / "seen")
     printed = capsys.readouterr().out
-    assert "train: 1 images of 60 x 40 px, 2 objects" in printed
+    assert "train: 1 image of 60 x 40 px, 2 objects" in printed
     assert "[b]pod: 2 objects, area 50 to 150 px, median 100" in printed
     coco = COCO(data / "seen/annotations.json")
     assert [image["file_name"] for image in coco.imgs.values()] == ["train/a.png", "test/a.png"]

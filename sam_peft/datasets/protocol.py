@@ -11,6 +11,7 @@ from sam_peft.datasets.few_shot import FewShotDataset
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Record
+from sam_peft.plural import counted
 from sam_peft.registry import DATASETS
 
 
@@ -59,8 +60,8 @@ class BenchmarkEpisodes(FewShotDataset):
             if len(order := rng.permutation(showing[showing < queries])):
                 if len(showing) <= shots:
                     raise UserError(
-                        f"{self.root}: {self.legend.classes[label]} is in {len(showing)} images, "
-                        f"too few for a query and {shots} more."
+                        f"{self.root}: {self.legend.classes[label]} is in "
+                        f"{counted(len(showing), 'image')}, too few for a query and {shots} more."
                     )
                 turns.append((label, order, showing))
         if not turns:

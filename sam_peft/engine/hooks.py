@@ -2,7 +2,6 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -20,11 +19,13 @@ from sam_peft.engine.vetting import config_fault, state_fault
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.inference.ranks import Ranks
-from sam_peft.inference.result import Result
+from sam_peft.plural import counted
 from sam_peft.progress import progress_bar
 from sam_peft.registry import HOOKS
 
 log = logging.getLogger(__name__)
+# The message with the results for the data set's `examples`, if calibration made them.
+EXAMPLE_RESULTS = "example_results"
 
 
 def unwrapped(runner: Runner) -> Any:
@@ -69,7 +70,6 @@ class AdapterHook(Hook):
     """
 
     priority = "HIGH"
-    results: Sequence[Result] = ()  # for the data set's `examples`, if calibration made them
 
     def before_train(self, runner: Runner) -> None:
         dataset, self._first_step = runner.train_dataloader.dataset, runner.iter
@@ -81,7 +81,7 @@ class AdapterHook(Hook):
             tell(runner, note)
         scale = dataset.scale
         sized = f"resized to {scale.side:.0f} px" if scale.side else f"scaled by {scale.factor:.2f}"
-        images = f"{len(dataset.records)} image{'s' * (len(dataset.records) != 1)}"
+        images = counted(len(dataset.records), "image")
         tell(
             runner,
             f"Training on {images}: {dataset.legend.task} of {', '.join(dataset.legend.classes)}, "
@@ -118,8 +118,9 @@ class AdapterHook(Hook):
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise UserError("Training diverged in its last step. Lower the learning rates.")
         examples = dataset.examples()
-        self.results = model.calibrate((read_image(record.path), record) for record in examples)
-        results = self.results or (model.segment(read_image(record.path)) for record in examples)
+        made = model.calibrate((read_image(record.path), record) for record in examples)
+        runner.message_hub.update_info(EXAMPLE_RESULTS, made, resumed=False)
+        results = made or (model.segment(read_image(record.path)) for record in examples)
         if not any(result.count for result in results):
             finding = "The model finds nothing in its own training images"
             if runner.cfg.get("must_learn"):

@@ -1,6 +1,5 @@
 """MMEngine's test loop, on a checkpoint or an adapter file."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,7 @@ from sam_peft.engine.flags import (
 )
 from sam_peft.engine.runner import build_runner
 from sam_peft.errors import UserError
-from sam_peft.evaluation.scoring import REPORTED
-from sam_peft.formats.atomic import write_text
+from sam_peft.evaluation.scoring import REPORTED, write_metrics
 
 PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
 
@@ -58,7 +56,7 @@ def run_test(
         use_tta(config)
     metrics = build_runner(config).test()
     if reported and is_main_process():  # the config's other metrics join the report's own
-        write_text(reported / "metrics.json", json.dumps(metrics, indent=2, default=float) + "\n")
+        write_metrics(reported, metrics)
     return metrics
 
 

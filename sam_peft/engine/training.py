@@ -22,7 +22,7 @@ from sam_peft.engine.configs import (
     load_config,
 )
 from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
-from sam_peft.engine.hooks import AdapterHook, unwrapped
+from sam_peft.engine.hooks import EXAMPLE_RESULTS, unwrapped
 from sam_peft.engine.runner import build_runner
 from sam_peft.engine.work_folder import refuse_finished, refuse_foreign
 from sam_peft.errors import UserError
@@ -31,6 +31,7 @@ from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Record
 from sam_peft.inference.result import Result
 from sam_peft.patches import config_folder
+from sam_peft.plural import counted
 from sam_peft.progress import track
 from sam_peft.registry import DATASETS
 
@@ -63,7 +64,7 @@ def train(
         forget_folds(Path(config.work_dir))
     runner = build_runner(config)
     runner.train()
-    model = unwrapped(runner).eval()
+    model, made = unwrapped(runner).eval(), runner.message_hub.pop_info(EXAMPLE_RESULTS)
     fold_configs = [fold_config(config, fold, part) for fold, part in enumerate(parts, 1)]
     for fold, own in enumerate(fold_configs, 1):
         if is_main_process():
@@ -85,13 +86,10 @@ def train(
         title = "Training score"
         examples = dataset.examples()
         notes.append(
-            f"These are {len(examples)} images that the model was trained on, so new images will "
-            "score lower. For an honest score, train with --folds or evaluate on other labelled "
-            "images."
+            f"This score is of {counted(len(examples), 'image')} that the model was trained on, so "
+            "new images will score lower. For an honest score, train with --folds or evaluate on "
+            "other labelled images."
         )
-        made = [
-            one for hook in runner.hooks if isinstance(hook, AdapterHook) for one in hook.results
-        ]
         pairs = zip(examples, made, strict=True) if made else predictions(model.segment, examples)
     if not is_main_process():
         return {}

@@ -67,6 +67,10 @@ def score_results(
         return _conclude(scored, legend, out, title, notes)
 
 
+def write_metrics(out: Path, metrics: dict[str, float]) -> None:
+    write_text(out / "metrics.json", json.dumps(metrics, indent=2, default=float) + "\n")
+
+
 @METRICS.register_module()
 class ReportMetric(BaseMetric):
     """`score_results` as the one metric of a test loop. Ranks need a common file system.
@@ -190,7 +194,7 @@ def _conclude(
         for metric in REPORTED
         for name, value in metric().compute_metrics([s.summaries[metric] for s in scored]).items()
     }
-    write_text(out / "metrics.json", json.dumps(metrics, indent=2) + "\n")
+    write_metrics(out, metrics)
     advice = scale_advice({each.record.name: each.suggested_scale for each in scored})
     for line in advice:
         log.warning(line)

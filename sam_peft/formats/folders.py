@@ -13,6 +13,7 @@ from sam_peft.formats.legends import align, as_objects, as_regions, suits_object
 from sam_peft.formats.mask_sets import read_mask_sets
 from sam_peft.formats.records import Data, Instance, Legend, Record, Task
 from sam_peft.formats.source import Sheet, Source
+from sam_peft.plural import counted
 
 __all__ = ["align", "read_data", "refuse", "survey"]
 
@@ -152,7 +153,7 @@ def survey(path: str | Path, task: Task | None = None, labels: str | None = None
     if not sources:
         unread = f" Not recognised {_listed(folder.unread)}" if folder.unread else ""
         raise UserError(
-            f"{path}: found {len(folder.photos)} images and no labels for them. Expected COCO, "
+            f"{path}: found {counted(len(folder.photos), 'image')} and no labels. Expected COCO, "
             f"LabelMe, VIA or YOLO files, or mask images in a masks folder.{unread}"
         )
     notes = [f"Format: {', '.join(dict.fromkeys(source.format for source in sources))}."]

@@ -75,21 +75,8 @@ class Finder:
         if usual and trained.largest > _VARIED * trained.smallest:
             used *= self.objects.glance
         result = self._look(image, used)
-        framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
-        # A look at a larger scale is dear, and needless if the first found many typical objects.
-        areas = _likely(result)
-        plain = usual and len(areas) >= _MANY and usual[0] < typical_size(areas) / trained.size
-        other_frame = framing <= 1 / _OTHER_FRAME or (framing >= _OTHER_FRAME and not plain)
-        if usual and scale is None and other_frame:
-            # Either a wider or narrower view, or another resolution: see which finds more.
-            other = self._look(image, framing)
-            areas = _likely(other)
-            if (
-                len(areas) >= 3
-                and sum(areas) > 2 * sum(_likely(result))
-                and trained.is_usual(typical_size(areas) * framing)
-            ):
-                result, used = other, framing
+        if usual and scale is None:
+            result, used = self._in_training_frame(image, result, usual[0]) or (result, used)
         if not _likely(result):
             return result
         size = typical_size(_likely(result))
@@ -101,6 +88,26 @@ class Finder:
         if not trained.is_usual(size * asked):
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result
+
+    def _in_training_frame(
+        self, image: np.ndarray, first: Result, least: float
+    ) -> tuple[Result, float] | None:
+        """A look with the image resized to the training images' sides, and its scale, if better.
+
+        Other sides mean a wider or narrower view, or another resolution: see which finds more.
+        """
+        trained, areas = self.scale, _likely(first)
+        framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
+        if 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
+            return None
+        # A look at a larger scale is dear, and needless if the first found many typical objects.
+        if framing > 1 and len(areas) >= _MANY and typical_size(areas) > least * trained.size:
+            return None
+        other = self._look(image, framing)
+        found = _likely(other)
+        if len(found) < 3 or sum(found) <= 2 * sum(areas):
+            return None
+        return (other, framing) if trained.is_usual(typical_size(found) * framing) else None
 
     def _look_again(self, image: np.ndarray, scale: float, first: Result) -> Result:
         """The objects at `scale`, and the surest of `first` that are too small to show there."""

@@ -146,7 +146,7 @@ def test_class_masks_and_outlines_of_other_images_train_together(tmp_path, make_
 
 def test_empty_folders_are_named(tmp_path, save):
     save(tmp_path / "a.jpg")
-    with pytest.raises(UserError, match="1 images and no labels"):
+    with pytest.raises(UserError, match="1 image and no labels"):
         read_data(tmp_path)
     (tmp_path / "a.json").write_text(json.dumps({"shapes": [], "imagePath": "a.jpg"}))
     with pytest.raises(UserError, match="no objects"):

@@ -80,7 +80,7 @@ class SAMBackbone(nn.Module):
         first_global = [i for i, block in enumerate(blocks) if not block.window_size][:1]
         self.out_indices = tuple(first_global if out_indices is None else out_indices)
         self.with_cp = with_cp
-        self._prepared: dict[nn.Linear, tuple[Any, PreparedLinear]] = {}
+        self._prepared: dict[nn.Linear, PreparedLinear] = {}
 
         self.adapters = nn.ModuleDict()
         self._hooks: dict[tuple[int, str], list[nn.Module]] = {}
@@ -149,11 +149,11 @@ class SAMBackbone(nn.Module):
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         if layer.weight.requires_grad or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return layer(x)
-        key = product_dtype(x), x.device
-        if self._prepared.get(layer, (None,))[0] != key:
-            prepared = PreparedLinear(layer.weight, layer.bias, key[0], pack=not self.with_cp)
-            self._prepared[layer] = key, prepared
-        return self._prepared[layer][1](x)
+        prepared, dtype = self._prepared.get(layer), product_dtype(x)
+        if prepared is None or (prepared.dtype, prepared.weight.device) != (dtype, x.device):
+            prepared = PreparedLinear(layer.weight, layer.bias, dtype, pack=not self.with_cp)
+            self._prepared[layer] = prepared
+        return prepared(x)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prepared": {}}  # oneDNN's tensors cannot be copied
