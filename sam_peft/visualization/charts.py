@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 INK, FAINT, ACCENT, SECOND = "#46535c", "#c9d1d6", "#0b7a75", "#d9822b"
 
@@ -89,5 +89,5 @@ def add_sizes(charts: list[Markup], quantity: str, found: np.ndarray, true: np.n
         ticks = LogLocator(subs=steps) if high > 6 * low else MaxNLocator(5)
         axes.xaxis.set_major_locator(ticks)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.minorticks_off()
         axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -183,14 +183,14 @@ def _charts(report: Report, lines: list[_Line]) -> list[Markup]:
     for label in sorted(commonest):
         name = classes[label]
         quantity = f"count of {name}" if objects else f"share of {name} (%)"
-        if report.metrics is None:
-            add_histogram(charts, quantity[0].upper() + quantity[1:], found[:, label])
-        else:
+        if report.metrics is not None:
             suffix = f"/{name}" if len(classes) > 1 else ""
             slope, intercept = f"count/slope{suffix}", f"count/intercept{suffix}"
             figures = report.metrics
             fit = (figures[slope], figures[intercept]) if slope in figures else None
             add_scatter(charts, quantity, true[:, label], found[:, label], fit)
+        elif len(lines) > 1:
+            add_histogram(charts, quantity[0].upper() + quantity[1:], found[:, label])
         if objects and (found + true)[:, label].any():
             areas = _pooled_areas(report, lines, label)
             add_sizes(charts, f"Area of {name} ({report.unit}²)", *areas)
