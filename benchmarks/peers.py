@@ -1,7 +1,8 @@
 """Score two peers on DATA/test: stock SAM's automatic masks, and a U-Net with a watershed.
 
 The U-Net has an ImageNet ResNet-18 for its encoder. It trains on the default recipe's crops,
-targets and foreground loss for a given time, and its watershed is tuned on the training images.
+targets and foreground loss for a given time. The training images then choose its watershed's
+settings, and whether it takes a second look at each image's own scale, as our models do.
 """
 
 import argparse
@@ -10,19 +11,22 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
+from cases import stock_sam
 from scipy import ndimage
-from segment_anything import SamAutomaticMaskGenerator, sam_model_registry
+from segment_anything import SamAutomaticMaskGenerator
 from skimage.segmentation import watershed
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
-import sam_peft.plugin  # noqa: F401
+import sam_peft.plugin
 from sam_peft.datasets.few_shot import DrawSampler, FewShotDataset
+from sam_peft.datasets.scale import typical_size
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
 from sam_peft.engine.training import headline
 from sam_peft.evaluation.matching import match_objects
@@ -36,7 +40,8 @@ from sam_peft.models.cdtap.cnn import REPOSITORIES
 from sam_peft.models.losses.combined import CombinedLoss
 from sam_peft.models.sam.memory import keep_freed_pages
 from sam_peft.models.sam.precision import autocast
-from sam_peft.models.sam.weights import SAMWeights, locate, read_tensors
+from sam_peft.models.sam.weights import locate, read_tensors
+from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
 from sam_peft.registry import DATASETS
 
 CPU = torch.device("cpu")
@@ -45,9 +50,7 @@ Segment = Callable[[np.ndarray], Result]
 
 def automatic_masks(shots: FewShotDataset) -> Segment:
     """As shipped, less the masks that are smaller or larger than any labelled object."""
-    sam = sam_model_registry["vit_b"]().eval()
-    sam.load_state_dict(SAMWeights("vit_b").tensors)
-    generator = SamAutomaticMaskGenerator(sam)
+    generator = SamAutomaticMaskGenerator(stock_sam())
     areas = [one.mask.area for record in shots.records for one in record.instances]
 
     def segment(image: np.ndarray) -> Result:
@@ -78,7 +81,7 @@ class UNet(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        net = resnet18()
+        self.preprocessor, net = SAMPreprocessor(), resnet18()  # SAM normalises as ImageNet does
         net.load_state_dict(read_tensors(locate("resnet18", REPOSITORIES)))
         stem = nn.Sequential(net.conv1, net.bn1, net.relu)
         first = nn.Sequential(net.maxpool, net.layer1)
@@ -89,8 +92,8 @@ class UNet(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        mean, spread = torch.tensor([[123.7, 116.3, 103.5], [58.4, 57.1, 57.4]])[..., None, None]
-        maps, skips = ((pixels - mean) / spread).contiguous(memory_format=torch.channels_last), []
+        maps = self.preprocessor.normalise(pixels).contiguous(memory_format=torch.channels_last)
+        skips = []
         with autocast(CPU, "auto"):
             for stage in self.down:
                 skips.append(maps := stage(maps))
@@ -131,26 +134,39 @@ def flood(maps: np.ndarray, seed: float, least: float) -> list[Instance]:
 
 
 def unet_with_watershed(shots: FewShotDataset, net: UNet) -> Segment:
+    size = shots.scale.size
+
     @torch.no_grad()
-    def maps_of(image: np.ndarray) -> np.ndarray:
-        h, w = (round(length) for length in shots.scale.shape(image.shape))
+    def look(image: np.ndarray, zoom: float) -> np.ndarray:
+        h, w = (max(32, round(length)) for length in shots.scale.shape(image.shape, zoom))
         method = cv2.INTER_AREA if h < len(image) else cv2.INTER_CUBIC
         pixels = torch.from_numpy(cv2.resize(image, (w, h), interpolation=method)).movedim(2, 0)
         return cv2.resize(net(pixels[None])[0].sigmoid().movedim(0, 2).numpy(), image.shape[1::-1])
 
-    def result(maps: np.ndarray, setting: Sequence[float]) -> Result:
-        return Result(shots.legend, maps.shape[:2], flood(maps, *setting), as_bytes(maps[..., 0]))
+    def maps_of(image: np.ndarray, twice: bool) -> tuple[np.ndarray, float]:
+        """The probabilities, and the root area in the image that is typical at their scale."""
+        maps = look(image, 1)
+        if not twice or not (found := flood(maps, 0.5, 0.05 * size**2)):
+            return maps, size
+        own = np.clip(typical_size([one.mask.area for one in found]), size / 2, size * 8)
+        return look(image, size / own), own
 
-    seen = [(record, maps_of(read_image(record.path))) for record in shots.records]
+    def result(maps: np.ndarray, typical: float, seed: float, share: float) -> Result:
+        found = flood(maps, seed, share * typical**2)
+        return Result(shots.legend, maps.shape[:2], found, as_bytes(maps[..., 0]))
 
-    def training_f1(setting: Sequence[float]) -> float:
-        each = [match_objects(record, result(maps, setting)) for record, maps in seen]
+    images = [read_image(record.path) for record in shots.records]
+    seen = [[maps_of(image, twice) for image in images] for twice in (False, True)]
+
+    def training_f1(setting: Sequence[Any]) -> float:
+        results = (result(*maps, *setting[1:]) for maps in seen[setting[0]])
+        each = list(map(match_objects, shots.records, results))
         hits = sum(matches.hit[:, 0].sum() for matches in each)
         return 2 * hits / sum(len(matches.hit) + len(matches.missed) for matches in each)
 
-    areas = [share * shots.scale.size**2 for share in (0.05, 0.15, 0.3)]
-    best = max(itertools.product((0.3, 0.4, 0.5, 0.6, 0.7), areas), key=training_f1)
-    return lambda image: result(maps_of(image), best)
+    settings = itertools.product((False, True), (0.3, 0.4, 0.5, 0.6, 0.7), (0.05, 0.15, 0.3))
+    twice, *best = max(settings, key=training_f1)
+    return lambda image: result(*maps_of(image, twice), *best)
 
 
 def report(name: str, segment: Segment, records: Sequence[Record], folder: Path) -> None:
@@ -168,6 +184,7 @@ def main() -> None:
     parser.add_argument("--rates", nargs="*", type=float, default=[1e-3], help="a U-Net for each")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--automatic", type=int, default=2, help="test images for stock SAM")
+    parser.add_argument("--model", help="one of ours, to score and time on the same images")
     parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/peers"))
     given = parser.parse_args()
     keep_freed_pages()
@@ -179,8 +196,13 @@ def main() -> None:
     for rate in given.rates:
         segment = unet_with_watershed(shots, train_unet(shots, given.seconds, rate, given.batch))
         report(f"U-Net at a rate of {rate}", segment, test, folder / f"unet{rate}")
-    if given.automatic:
-        report("Automatic masks", automatic_masks(shots), test[: given.automatic], folder / "sam")
+    few = test[: given.automatic]
+    if few:
+        report("Automatic masks", automatic_masks(shots), few, folder / "sam")
+    if given.model:
+        model = sam_peft.load(given.model)
+        for records in filter(None, (test, few)):
+            report("Ours", model, records, folder / f"ours{len(records)}")
 
 
 if __name__ == "__main__":
