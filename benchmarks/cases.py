@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,7 @@ from sam_peft.models.sam.precision import autocast
 from sam_peft.models.sam.weights import SAMWeights
 
 CPU = torch.device("cpu")
+_SCRATCH, _AT_ONCE = tempfile.TemporaryDirectory(), 4
 # What ViT-B needs at 1024 px: linear layers, patches, neck, global and windowed attention. Products
 # on padding or for the relative positions, which each encoder spends in its own way, do not count.
 _ENCODER_FLOPS = (
@@ -29,7 +31,7 @@ def _precision(asked: str = "auto") -> str:
         return "bfloat16" if torch.is_autocast_enabled("cpu") else "float32"
 
 
-def _stock():
+def stock_sam():
     from segment_anything import sam_model_registry
 
     sam = sam_model_registry["vit_b"]().eval()
@@ -40,7 +42,7 @@ def _stock():
 def _encoder(who: str, lora: bool = False, checkpointing: bool = False):
     """A function from pixels to the embedding."""
     if who == "segment-anything":
-        return _stock().image_encoder
+        return stock_sam().image_encoder
     if who == "transformers":
         from peft import LoraConfig, get_peft_model
         from transformers import SamModel
@@ -64,7 +66,7 @@ def rate(precision: str) -> Timing:
 def automatic_masks(image: str) -> Timing:
     from segment_anything import SamAutomaticMaskGenerator
 
-    generator, pixels = SamAutomaticMaskGenerator(_stock()), read_image(image)
+    generator, pixels = SamAutomaticMaskGenerator(stock_sam()), read_image(image)
     return Timing(best_of(1, lambda: generator.generate(pixels)))
 
 
@@ -87,40 +89,53 @@ def backward(who: str, precision: str, mode: str) -> Timing:
     return Timing(best_of(1, step))
 
 
-def _runner(config: str, data: str, folder: str, precision: str):
+def _runner(config: str, data: str, precision: str):
     from sam_peft.engine.configs import Options, load_config
     from sam_peft.engine.runner import build_runner
 
-    options = Options(folder, data, cfg_options={"quiet": True, "model.precision": precision})
-    runner = build_runner(load_config(config, options))
+    changes = {"quiet": True, "model.precision": precision}
+    runner = build_runner(load_config(config, Options(_SCRATCH.name, data, cfg_options=changes)))
     runner.model.prepare(runner.train_dataloader.dataset)
     return runner
 
 
-def training_step(config: str, data: str, precision: str = "auto") -> Timing:
-    """Data loading included."""
-    with tempfile.TemporaryDirectory() as folder:
-        runner = _runner(config, data, folder, precision)
-        optimiser = runner.build_optim_wrapper(runner.optim_wrapper)
+def _stepping(config: str, data: str, precision: str) -> Callable[[], object]:
+    """Four training steps, data loading included."""
+    runner = _runner(config, data, precision)
+    optimiser = runner.build_optim_wrapper(runner.optim_wrapper)
+    batches = iter(runner.train_dataloader)
 
-        def steps(count: int = 8) -> None:
-            for batch in islice(runner.train_dataloader, count):
-                runner.model.train_step(batch, optimiser)
+    def steps(count: int = _AT_ONCE) -> None:
+        for batch in islice(batches, count):
+            runner.model.train_step(batch, optimiser)
 
-        steps()
-        seconds = best_of(2, steps)
-        return Timing(seconds / 8, share=share_of_rate(steps, seconds, _precision(precision)))
+    steps(24)  # until then the heap grows, and page faults add a quarter to a step
+    return steps
 
 
-@torch.no_grad()
-def tile(config: str, data: str, precision: str = "auto") -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        model = _runner(config, data, folder, precision).model.eval()
-        tiles = torch.randint(255, (model.tiling.batch, 3, 224, 224), dtype=torch.uint8)
+def _encoding(config: str, data: str, precision: str) -> Callable[[], object]:
+    """Four tiles through the encoder and the foreground head."""
+    model = _runner(config, data, precision).model.eval()
+    tiles = torch.randint(255, (_AT_ONCE, 3, 224, 224), dtype=torch.uint8)
+
+    @torch.no_grad()
+    def encode() -> None:
         with model.autocast():
-            seconds = best_of(6, lambda: model.encode_tiles(tiles))
-            share = share_of_rate(lambda: model.encode_tiles(tiles), seconds, _precision(precision))
-        return Timing(seconds / len(tiles), share=share)
+            model.encode_tiles(tiles)
+
+    encode()
+    return encode
+
+
+def each(kind: str, data: str, precision: str, config: str, other: str | None = None) -> Timing:
+    """A training `step` or a `tile`. An `other` config takes turns with it, as speed drifts."""
+    prepare = {"step": _stepping, "tile": _encoding}[kind]
+    works = [prepare(name, data, precision) for name in (config, other) if name]
+    times = np.array([[best_of(1, work) for work in works] for _ in range(8)])
+    seconds, ratio = np.median(times[:, 0]), np.median(times[:, 0] / times[:, -1])
+    share = share_of_rate(works[0], seconds, _precision(precision))
+    note = f"{ratio - 1:.0%} more than `{other}`" if other else ""
+    return Timing(seconds / _AT_ONCE, share=share, note=note)
 
 
 def call(adapter: str, images: str, most: str = "4") -> Timing:
@@ -144,13 +159,18 @@ def after_the_encoder(adapter: str, images: str) -> Timing:
     count = model(paths[0]).count
     model.module.backbone.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
     model.module.backbone.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
-    for path in paths:
-        model(path)
-    encoder = sum(marks)
-    with tempfile.TemporaryDirectory() as out:
-        whole = best_of(1, lambda: predict_images(model, paths, Path(out, "out")))
-    note = f"{1 - encoder / whole:.0%} of the whole; {count} objects each"
-    return Timing((whole - encoder) / len(paths), note=note)
+
+    def both(turn: int) -> tuple[float, float]:
+        marks.clear()
+        out = Path(_SCRATCH.name, str(turn))
+        whole = best_of(1, lambda: predict_images(model, paths, out))
+        if len(paths) > 1:  # writing one image's files slows the next one's encoding
+            marks.clear()
+            list(map(model, paths))
+        return (whole - sum(marks)) / len(paths), 1 - sum(marks) / whole
+
+    seconds, share = np.median([both(turn) for turn in range(3)], 0)
+    return Timing(seconds, note=f"{share:.1%} of the whole; {count} objects each")
 
 
 def scoring(data: str) -> Timing:
@@ -162,8 +182,8 @@ def scoring(data: str) -> Timing:
     read, blank = read_data(data), np.zeros((64, 64), np.uint8)
     records = read.splits["train"]
     pairs = [(one, Result(read.legend, one.shape, one.instances, blank)) for one in records]
-    with tempfile.TemporaryDirectory() as out:
-        return Timing(best_of(1, lambda: score_results(pairs, read.legend, out, title="Score")))
+    out = Path(_SCRATCH.name)
+    return Timing(best_of(1, lambda: score_results(pairs, read.legend, out, title="Score")))
 
 
 if __name__ == "__main__":

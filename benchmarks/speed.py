@@ -115,13 +115,15 @@ def encoder() -> Rows:
 
 def adapters() -> Rows:
     data = DATA / "panicles" / "train"
-    for name in "dsga_lora", "methods/lora", "methods/dsga", "methods/ba", "methods/vpt_d":
-        yield f"training step, `{name}`", case("training_step", name, data)
-    for name in "dsga_lora", "methods/lora":
-        yield f"one tile, `{name}`", case("tile", name, data)
-    for title, name in ("training step", "training_step"), ("one tile", "tile"):
-        timing = case(name, "dsga_lora", data, "float32", environment=AVX2)
-        yield f"{title}, `dsga_lora`, in float32 with AVX2 alone", timing
+    for kind, others in ("step", ("lora", "dsga", "ba", "vpt_d")), ("tile", ("lora",)):
+        yield (
+            f"a {kind}, `dsga_lora`",
+            case("each", kind, data, "auto", "dsga_lora", "methods/lora"),
+        )
+        for name in others:
+            yield f"a {kind}, `{name}`", case("each", kind, data, "auto", f"methods/{name}")
+        timing = case("each", kind, data, "float32", "dsga_lora", environment=AVX2)
+        yield f"a {kind}, `dsga_lora`, in float32 with AVX2 alone", timing
 
 
 def sizes() -> Rows:
