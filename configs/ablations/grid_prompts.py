@@ -1,4 +1,4 @@
-# The DSGA paper's prompts. With no peak height in them scores are higher, as the threshold may be.
+# The DSGA paper's prompts. A score with no peak height in it is higher, so the threshold may be.
 _base_ = ["../dsga_lora.py"]
 
 model = dict(

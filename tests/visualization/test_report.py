@@ -108,6 +108,15 @@ def test_region_errors_are_marked_outside_ignored_pixels(tmp_path, browse):
     }
 
 
+@pytest.mark.parametrize("images", [1, 2])
+def test_counts_get_a_histogram_from_two_images_on(tmp_path, images):
+    photos = [photograph(tmp_path / f"{i}.png", [box(5, 5, 10, 10)]) for i in range(images)]
+    predict_images(Threshold(Legend("objects", ("pod",))), photos, tmp_path / "out")
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    assert "Area of pod" in page
+    assert ("Count of pod" in page) == (images > 1)
+
+
 def test_names_stay_text(tmp_path, browse):
     name, odd = '<b>"{{x}}#é.png', "</script><b>$x^$ 豆"
     photo = photograph(tmp_path / name, [box(5, 5, 10, 10)])
