@@ -8,7 +8,7 @@ model = dict(
     instance_head=dict(
         type="InstanceHead",
         gain=0.25,
-        sampler=dict(type="PeakPrompts"),
+        sampler=dict(type="PeakPrompts", radius=1),
         suppression=dict(type="MaskSuppression"),
         loss=dict(type="CombinedLoss"),
     ),
@@ -17,4 +17,5 @@ model = dict(
     threshold_range=(0.3, 0.75),
     second_look=(0.85, 1.3),
     glance=0.8,
+    specks=0.5,
 )

@@ -57,9 +57,9 @@ class PasteObjects:
         rng: np.random.Generator,
     ) -> None:
         instance = source.instances[rng.integers(len(source.instances))]
+        if instance.mask.touches_border:
+            return
         left, top, right, bottom = instance.mask.box
-        if not left or not top or bottom == source.shape[0] or right == source.shape[1]:
-            return  # the image's border has cut it
         scale = dataset.scale
         zoom = scale.factor * scale.to_typical(source) * log_uniform(rng, *self.zoom)
         place = rng.random(2) * crop.shape[::-1]

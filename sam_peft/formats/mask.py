@@ -48,6 +48,11 @@ class Mask:
         left, top, right, bottom = self.box
         return slice(top, bottom), slice(left, right)
 
+    @property
+    def touches_border(self) -> bool:
+        left, top, right, bottom = self.box
+        return not (left and top and right < self.shape[1] and bottom < self.shape[0])
+
     def overlap(self, other: Mask) -> int:
         """The number of pixels in both masks."""
         a, b = self.box, other.box

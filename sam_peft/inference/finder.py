@@ -12,6 +12,7 @@ from sam_peft.formats.records import Instance, Legend
 from sam_peft.formats.shapes import union
 from sam_peft.inference.maps import as_bytes, probability, region_logits, to_regions, unpadded
 from sam_peft.inference.result import Result
+from sam_peft.inference.specks import doubt_specks
 from sam_peft.inference.tiling import Encode, Tiling
 from sam_peft.models.heads.prompts import Sampler, sample_prompts
 from sam_peft.models.heads.suppression import group_pieces
@@ -37,6 +38,7 @@ class ObjectStage:
     threshold: float
     second_look: Sequence[float] | None
     glance: float = 1.0
+    speck_share: float = 0.0
 
 
 @dataclass
@@ -66,7 +68,14 @@ class Finder:
         return replace(result, instances=found, doubt=doubt if found else max(doubt, 0.5))
 
     def candidates(self, image: np.ndarray, scale: float | None = None) -> Result:
-        """Objects down to a low score, from the scale that suits the image."""
+        """Objects down to a low score, best first."""
+        assert self.objects is not None
+        result = self._at_suitable_scale(image, scale)
+        likely = [one for one in result.instances if one.score > _LIKELY]
+        found = doubt_specks(result.instances, likely, self.objects.speck_share)
+        return replace(result, instances=found)
+
+    def _at_suitable_scale(self, image: np.ndarray, scale: float | None) -> Result:
         assert self.objects is not None
         trained, usual = self.scale, self.objects.second_look
         if trained.side:
@@ -122,8 +131,7 @@ class Finder:
         both = second.instances + [
             one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure
         ]
-        kept = self.objects.suppression(both)
-        return replace(second, instances=sorted(kept, key=lambda instance: -instance.score))
+        return replace(second, instances=self.objects.suppression(both))
 
     def _look(self, image: np.ndarray, scale: float | None) -> Result:
         """The objects that one pass at one scale finds."""

@@ -36,7 +36,6 @@ def measure(instances: list[Instance], legend: Legend, shape: tuple[int, int]) -
         nearest = KDTree(centroids).query(centroids, k=2)[0][:, 1].tolist()
     rows = []
     for index, instance in enumerate(instances):
-        left, top, right, bottom = instance.mask.box
         values = (
             index + 1,
             legend.classes[instance.label],
@@ -45,7 +44,7 @@ def measure(instances: list[Instance], legend: Legend, shape: tuple[int, int]) -
             *_length_and_width(instance.mask),
             *centroids[index],
             nearest[index],
-            left == 0 or top == 0 or right == shape[1] or bottom == shape[0],
+            instance.mask.touches_border,
             "px",
         )
         rows.append(dict(zip(COLUMNS["objects"], values, strict=True)))

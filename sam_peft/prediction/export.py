@@ -86,7 +86,7 @@ def export(adapter_path: str | Path, out: str | Path, weights: str | None = None
             "suppression": vars(stage.suppression),
             **{
                 name: getattr(stage, name)
-                for name in ("windows", "threshold", "second_look", "glance")
+                for name in ("windows", "threshold", "second_look", "glance", "speck_share")
             },
         }
         dim, free = model.backbone.embedding_dim, dict.fromkeys((0, 2, 3), Dim.DYNAMIC)

@@ -10,6 +10,7 @@ from torch import Tensor
 from sam_peft.formats.records import Record
 from sam_peft.inference.finder import Finder, ObjectStage
 from sam_peft.inference.result import Result
+from sam_peft.inference.specks import least_share
 from sam_peft.models.heads.prompts import sample_prompts
 from sam_peft.models.heads.windows import Features
 from sam_peft.models.segmentors.base import Segmentor
@@ -30,9 +31,12 @@ class AdaptedSAM(Segmentor):
             the image is segmented again at the scale that makes them typical.
         glance: The scale of the first look where the training images differ much in that size. A
             second look is then likely, and the first need not be as fine.
+        specks: A find is doubted if its area is under this share of the smallest labelled
+            object's, each taken relative to the others in its image.
     """
 
     score_threshold: Tensor
+    speck_share: Tensor
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class AdaptedSAM(Segmentor):
         threshold_range: tuple[float, float] | None = None,
         second_look: tuple[float, float] | None = None,
         glance: float = 1.0,
+        specks: float = 0.0,
         **base: Any,
     ) -> None:
         super().__init__(backbone, **base)
@@ -63,6 +68,16 @@ class AdaptedSAM(Segmentor):
         self.fusion = build_part(fusion, **widths) if fusion else None
         self.threshold_range, self.second_look, self.glance = threshold_range, second_look, glance
         self.register_buffer("score_threshold", torch.tensor(score_threshold))
+        self.specks = specks
+        self.register_buffer("speck_share", torch.zeros(()))
+
+    def prepare(self, dataset: Any) -> None:
+        super().prepare(dataset)
+        self.speck_share.fill_(self.specks * least_share(dataset.records))
+
+    def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
+        state.setdefault(f"{prefix}speck_share", torch.zeros(()))  # optional in format 1
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     def encode(self, pixels: Tensor) -> list[Tensor]:
         """The foreground head's logits, then what the instance head reads: embedding and detail."""
@@ -97,8 +112,9 @@ class AdaptedSAM(Segmentor):
     def finder(self) -> Finder:
         head, objects = self.instance_head, None
         if head is not None:
-            settings = self.score_threshold.item(), self.second_look, self.glance
-            objects = ObjectStage(head, head.sampler, head.suppression, head.windows, *settings)
+            parts = head, head.sampler, head.suppression, head.windows
+            threshold, speck_share = self.score_threshold.item(), self.speck_share.item()
+            objects = ObjectStage(*parts, threshold, self.second_look, self.glance, speck_share)
         return Finder(self.legend, self.scale, self.tiling, self.encode_tiles, objects)
 
     def _segment(self, image: np.ndarray, scale: float | None) -> Result:
