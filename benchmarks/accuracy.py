@@ -9,7 +9,7 @@ from pathlib import Path
 
 from measure import command
 
-COLUMNS = "objects/AP50", "objects/F1", "count/error", "count/R2", "regions/mIoU"
+COLUMNS = "objects/AP50", "objects/F1", "count/error", "count/identity_R2", "regions/mIoU"
 
 
 def main() -> None:

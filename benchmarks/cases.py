@@ -3,9 +3,9 @@
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -16,14 +16,20 @@ from measure import Timing, best_of, product_rate, share_of_rate
 from sam_peft.formats.images import find_images, read_image
 from sam_peft.models.sam.precision import autocast
 from sam_peft.models.sam.weights import SAMWeights
+from sam_peft.models.sam.workers import side_by_side
 
 CPU = torch.device("cpu")
-_SCRATCH, _AT_ONCE = tempfile.TemporaryDirectory(), 4
+_STEPS, _TILES = 4, 16
 # What ViT-B needs at 1024 px: linear layers, patches, neck, global and windowed attention. Products
 # on padding or for the relative positions, which each encoder spends in its own way, do not count.
 _ENCODER_FLOPS = (
     2 * 4096 * (12 * 12 * 768**2 + 768**2 + 256 * (768 + 9 * 256) + 2 * 768 * (4 * 4096 + 8 * 196))
 )
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory()
 
 
 def _precision(asked: str = "auto") -> str:
@@ -94,7 +100,8 @@ def _runner(config: str, data: str, precision: str):
     from sam_peft.engine.runner import build_runner
 
     changes = {"quiet": True, "model.precision": precision}
-    runner = build_runner(load_config(config, Options(_SCRATCH.name, data, cfg_options=changes)))
+    options = Options(_scratch().name, data, cfg_options=changes)
+    runner = build_runner(load_config(config, options))
     runner.model.prepare(runner.train_dataloader.dataset)
     return runner
 
@@ -105,7 +112,7 @@ def _stepping(config: str, data: str, precision: str) -> Callable[[], object]:
     optimiser = runner.build_optim_wrapper(runner.optim_wrapper)
     batches = iter(runner.train_dataloader)
 
-    def steps(count: int = _AT_ONCE) -> None:
+    def steps(count: int = _STEPS) -> None:
         for batch in islice(batches, count):
             runner.model.train_step(batch, optimiser)
 
@@ -114,14 +121,14 @@ def _stepping(config: str, data: str, precision: str) -> Callable[[], object]:
 
 
 def _encoding(config: str, data: str, precision: str) -> Callable[[], object]:
-    """Four tiles through the encoder and the foreground head."""
+    """An image of 4 x 4 tiles through the encoder and the foreground head."""
     model = _runner(config, data, precision).model.eval()
-    tiles = torch.randint(255, (_AT_ONCE, 3, 224, 224), dtype=torch.uint8)
+    image = np.random.default_rng(0).integers(255, size=(848, 848, 3), dtype=np.uint8)
 
     @torch.no_grad()
     def encode() -> None:
         with model.autocast():
-            model.encode_tiles(tiles)
+            model.tiling.blend(image, model.encode_tiles)
 
     encode()
     return encode
@@ -129,13 +136,13 @@ def _encoding(config: str, data: str, precision: str) -> Callable[[], object]:
 
 def each(kind: str, data: str, precision: str, config: str, other: str | None = None) -> Timing:
     """A training `step` or a `tile`. An `other` config takes turns with it, as speed drifts."""
-    prepare = {"step": _stepping, "tile": _encoding}[kind]
+    prepare, count = {"step": (_stepping, _STEPS), "tile": (_encoding, _TILES)}[kind]
     works = [prepare(name, data, precision) for name in (config, other) if name]
     times = np.array([[best_of(1, work) for work in works] for _ in range(8)])
     seconds, ratio = np.median(times[:, 0]), np.median(times[:, 0] / times[:, -1])
     share = share_of_rate(works[0], seconds, _precision(precision))
     note = f"{ratio - 1:.0%} more than `{other}`" if other else ""
-    return Timing(seconds / _AT_ONCE, share=share, note=note)
+    return Timing(seconds / count, share=share, note=note)
 
 
 def call(adapter: str, images: str, most: str = "4") -> Timing:
@@ -150,27 +157,27 @@ def call(adapter: str, images: str, most: str = "4") -> Timing:
 
 
 def after_the_encoder(adapter: str, images: str) -> Timing:
-    """All of `predict_images`, less the time that the backbone takes when it runs alone."""
+    """All of `predict_images`, less the backbone alone on the same tiles, timed in turns."""
     import sam_peft
     from sam_peft.prediction.batch import predict_images
 
-    model, marks = sam_peft.load(adapter), []
-    paths = [path for path, _ in find_images([images])]
-    count = model(paths[0]).count
-    model.module.backbone.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
-    model.module.backbone.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
+    model, paths = sam_peft.load(adapter), [path for path, _ in find_images([images])]
+    module, batches = model.module, []
+    with module.backbone.register_forward_pre_hook(lambda _, inputs: batches.extend(inputs)):
+        counts = [model(path).count for path in paths]
+
+    @torch.no_grad()
+    def encoder() -> None:
+        with module.autocast():
+            list(side_by_side(lambda tiles: module.backbone(tiles)[-1], batches, 8))
 
     def both(turn: int) -> tuple[float, float]:
-        marks.clear()
-        out = Path(_SCRATCH.name, str(turn))
-        whole = best_of(1, lambda: predict_images(model, paths, out))
-        if len(paths) > 1:  # writing one image's files slows the next one's encoding
-            marks.clear()
-            list(map(model, paths))
-        return (whole - sum(marks)) / len(paths), 1 - sum(marks) / whole
+        whole = best_of(1, lambda: predict_images(model, paths, Path(_scratch().name, str(turn))))
+        rest = whole - best_of(1, encoder)
+        return rest / len(paths), rest / whole
 
-    seconds, share = np.median([both(turn) for turn in range(3)], 0)
-    return Timing(seconds, note=f"{share:.1%} of the whole; {count} objects each")
+    seconds, share = np.median([both(turn) for turn in range(5)], 0)
+    return Timing(seconds, note=f"{share:.1%} of the whole; {counts[0]} objects each")
 
 
 def scoring(data: str) -> Timing:
@@ -182,7 +189,7 @@ def scoring(data: str) -> Timing:
     read, blank = read_data(data), np.zeros((64, 64), np.uint8)
     records = read.splits["train"]
     pairs = [(one, Result(read.legend, one.shape, one.instances, blank)) for one in records]
-    out = Path(_SCRATCH.name)
+    out = Path(_scratch().name)
     return Timing(best_of(1, lambda: score_results(pairs, read.legend, out, title="Score")))
 
 

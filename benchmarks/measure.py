@@ -59,8 +59,13 @@ def product_rate(precision: str) -> float:
 
 
 def share_of_rate(work: Callable[[], object], seconds: float, precision: str) -> float:
+    import torch
+
     from sam_peft.evaluation.cost import flop_counter
 
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the counter does not see what workers do
     with flop_counter() as counter:
         work()
+    torch.set_num_threads(threads)
     return counter.get_total_flops() / seconds / product_rate(precision)

@@ -11,7 +11,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -143,9 +142,8 @@ def unet_with_watershed(shots: FewShotDataset, net: UNet) -> Segment:
         pixels = torch.from_numpy(cv2.resize(image, (w, h), interpolation=method)).movedim(2, 0)
         return cv2.resize(net(pixels[None])[0].sigmoid().movedim(0, 2).numpy(), image.shape[1::-1])
 
-    def maps_of(image: np.ndarray, twice: bool) -> tuple[np.ndarray, float]:
-        """The probabilities, and the root area in the image that is typical at their scale."""
-        maps = look(image, 1)
+    def maps_of(image: np.ndarray, maps: np.ndarray, twice: bool) -> tuple[np.ndarray, float]:
+        """After a first look's `maps`: the probabilities, and the root area that suits them."""
         if not twice or not (found := flood(maps, 0.5, 0.05 * size**2)):
             return maps, size
         own = np.clip(typical_size([one.mask.area for one in found]), size / 2, size * 8)
@@ -156,17 +154,19 @@ def unet_with_watershed(shots: FewShotDataset, net: UNet) -> Segment:
         return Result(shots.legend, maps.shape[:2], found, as_bytes(maps[..., 0]))
 
     images = [read_image(record.path) for record in shots.records]
-    seen = [[maps_of(image, twice) for image in images] for twice in (False, True)]
+    firsts = [(image, look(image, 1)) for image in images]
+    seen = {twice: [maps_of(*first, twice) for first in firsts] for twice in (False, True)}
 
-    def training_f1(setting: Sequence[Any]) -> float:
-        results = (result(*maps, *setting[1:]) for maps in seen[setting[0]])
+    def training_f1(setting: tuple[bool, float, float]) -> float:
+        twice, seed, share = setting
+        results = (result(*maps, seed, share) for maps in seen[twice])
         each = list(map(match_objects, shots.records, results))
         hits = sum(matches.hit[:, 0].sum() for matches in each)
         return 2 * hits / sum(len(matches.hit) + len(matches.missed) for matches in each)
 
     settings = itertools.product((False, True), (0.3, 0.4, 0.5, 0.6, 0.7), (0.05, 0.15, 0.3))
     twice, *best = max(settings, key=training_f1)
-    return lambda image: result(*maps_of(image, twice), *best)
+    return lambda image: result(*maps_of(image, look(image, 1), twice), *best)
 
 
 def report(name: str, segment: Segment, records: Sequence[Record], folder: Path) -> None:

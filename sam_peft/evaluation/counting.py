@@ -47,5 +47,6 @@ def _compare(true: np.ndarray, found: np.ndarray) -> dict[str, float]:
     if images > 2 and np.ptp(true):
         r2 = np.corrcoef(true, found)[0, 1] ** 2 if np.ptp(found) else 0.0
         figures |= {"R2": r2, "adjusted_R2": 1 - (1 - r2) * (images - 1) / (images - 2)}
+        figures["identity_R2"] = 1 - (miss**2).mean() / true.var()
         figures["slope"], figures["intercept"] = np.polyfit(true, found, 1)
     return figures | {"true": true.sum(), "found": found.sum()}

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from sam_peft.inference.maps import unpadded
+from sam_peft.inference.tiling import Tiling
 from sam_peft.models.sam.encoder import PATCH
+
+
+def _in_turn(model: Any) -> Tiling:
+    """The model's tiling with one worker, since a hook sees the tiles of all."""
+    return replace(model.tiling, workers=1)
 
 
 def _tile_cam(model: Any, tile: Tensor) -> Tensor:
@@ -45,7 +52,7 @@ def grad_cam(model: Any, image: np.ndarray) -> np.ndarray:
 
     resized = model.resized(image, None)
     with model.autocast():
-        (maps,) = model.tiling.blend(resized, encode)
+        (maps,) = _in_turn(model).blend(resized, encode)
     heat = unpadded(maps, resized)[..., 0].clip(min=0)
     return heat / (heat.max() or 1)
 
@@ -62,6 +69,6 @@ def last_tokens(model: Any, image: np.ndarray) -> np.ndarray:
     resized = model.resized(image, None)
     neck = model.backbone.encoder.neck
     with neck.register_forward_pre_hook(lambda _, inputs: kept.extend(inputs)), model.autocast():
-        (tokens,) = model.tiling.blend(resized, encode)
+        (tokens,) = _in_turn(model).blend(resized, encode)
     h, w = (max(1, round(length / PATCH)) for length in resized.shape[:2])
     return tokens[:h, :w].float().cpu().numpy()

@@ -1,8 +1,8 @@
 """Running a model that was trained on crops over an image of any size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 import cv2
 import numpy as np
@@ -11,18 +11,23 @@ from torch import Tensor
 
 from sam_peft.datasets.scale import PAD_COLOUR
 from sam_peft.errors import UserError
+from sam_peft.models.sam.workers import side_by_side
 
 Encode = Callable[[Tensor], Sequence[Tensor]]
+_Corners = list[tuple[int, int]]
+_Encoded = tuple[_Corners, Sequence[Tensor]]
 
 MAX_WORKING_PIXELS = 2_000_000_000
 _GRID = 16  # tiles start at whole tokens
 _SHRINK = 0.93  # an image is shrunk by up to this, where that saves a row or column of tiles
+_PIXELS_AT_ONCE = 32 * 224**2  # of all workers together, which bounds their memory
 
 
 @dataclass(frozen=True)
 class Tiling:
     """Square tiles of `size` pixels that share at least `overlap`, `batch` at a time.
 
+    Up to `workers` batches are encoded at once, where torch has that many threads.
     Regions are predicted at each of `region_zooms` times the working scale, and averaged.
     """
 
@@ -30,6 +35,7 @@ class Tiling:
     overlap: int = 16
     batch: int = 4
     region_zooms: Sequence[float] = (1,)
+    workers: int = 8
 
     def __post_init__(self) -> None:
         if self.size % _GRID or self.overlap % _GRID or not 0 <= self.overlap < self.size:
@@ -69,6 +75,17 @@ class Tiling:
             total[span] += ramp
         return {start: ramp / total[span] for start, span in spans.items()}
 
+    def _encoded(self, image: np.ndarray, encode: Encode) -> Iterator[_Encoded]:
+        def work(batch: _Corners) -> _Encoded:
+            tiles = np.stack([image[y : y + self.size, x : x + self.size] for y, x in batch])
+            return batch, encode(torch.from_numpy(tiles).movedim(3, 1))
+
+        corners = list(product(*map(self.starts, image.shape[:2])))
+        batches = [corners[at : at + self.batch] for at in range(0, len(corners), self.batch)]
+        full = len(corners) // self.batch  # beside a short batch, a worker would stand idle
+        most = min(self.workers, _PIXELS_AT_ONCE // (self.batch * self.size**2))
+        return chain(side_by_side(work, batches[:full], most), map(work, batches[full:]))
+
     def blend(self, image: np.ndarray, encode: Encode) -> list[Tensor]:
         """Join the maps that `encode` gives for tiles into maps (h, w, C) of the whole image.
 
@@ -80,16 +97,13 @@ class Tiling:
         if below or beside:
             image = cv2.copyMakeBorder(image, 0, below, 0, beside, 0, None, PAD_COLOUR)
         h, w = image.shape[:2]
-        corners = list(product(self.starts(h), self.starts(w)))
         joined: list[Tensor] = []
         shares = []
-        for at in range(0, len(corners), self.batch):
-            batch = corners[at : at + self.batch]
-            tiles = np.stack([image[y : y + self.size, x : x + self.size] for y, x in batch])
-            for index, maps in enumerate(encode(torch.from_numpy(tiles).movedim(3, 1))):
+        for batch, encoded in self._encoded(image, encode):
+            for index, maps in enumerate(encoded):
                 cells = maps.shape[2]
                 stride = self.size // cells
-                if not at:
+                if index == len(joined):
                     shape = h // stride, w // stride, maps.shape[1]
                     joined.append(maps.new_zeros(shape, dtype=torch.float16))
                     shares.append((self._shares(h, stride), self._shares(w, stride)))

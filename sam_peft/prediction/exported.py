@@ -79,7 +79,7 @@ class ExportedPredictor:
             )
         scale, tiling = (
             WorkingScale(**settings["scale"]),
-            Tiling(**settings["tiling"] | {"batch": 1}),
+            Tiling(**settings["tiling"] | {"batch": 1, "workers": 1}),
         )
         self._finder = Finder(self.legend, scale, tiling, lambda tile: encode(tile=tile), stage)
 

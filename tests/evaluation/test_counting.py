@@ -20,6 +20,7 @@ def test_error_and_fit():
         "RMSE": (11 / 5) ** 0.5,
         "R2": line.rvalue**2,
         "adjusted_R2": 1 - (1 - line.rvalue**2) * 4 / 3,
+        "identity_R2": 1 - 11 / 126,  # the true counts lie 4, 1, 3, 8 and 6 from their mean
         "slope": line.slope,
         "intercept": line.intercept,
         "true": 30,

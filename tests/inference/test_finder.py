@@ -34,7 +34,7 @@ def decode(embedding, detail, points):
     return logits, torch.full((len(points),), 3.0)
 
 
-def model(image, seen=None, largest=30):
+def model(image, seen=None, largest=30, speck_share=0):
     """`seen` collects the tiles that are encoded."""
 
     def watched(tiles):
@@ -43,6 +43,7 @@ def model(image, seen=None, largest=30):
         return encode(tiles)
 
     stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
+    stage.speck_share = speck_share
     scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500)
     return Finder(Legend("objects", ("red", "blue")), scale, Tiling(), watched, stage).segment(
         image
@@ -95,6 +96,12 @@ def test_a_much_shrunken_image_is_recognised_by_its_frame():
     result = model(cv2.resize(image, (100, 100), interpolation=cv2.INTER_AREA))
     assert result.count == 5
     assert result.suggested_scale == pytest.approx(5, rel=0.15)
+
+
+def test_a_speck_counts_only_where_such_small_objects_were_labelled():
+    image, masks = scene((400, 500), [(250, 330, 9)] + [(60 + 90 * x, 99, 20) for x in range(5)])
+    assert_found_whole_and_once(model(image, speck_share=0.1), masks)
+    assert_found_whole_and_once(model(image, speck_share=0.9), masks[1:])
 
 
 def test_each_object_gets_the_class_under_its_mask():

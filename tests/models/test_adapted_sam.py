@@ -1,5 +1,7 @@
 """The whole model, with the tiny SAM."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from sam_peft.engine.configs import Options, load_config
 from sam_peft.engine.runner import build_runner
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
+from sam_peft.inference import specks
 from sam_peft.models.segmentors.adapted_sam import unbiased_threshold
 
 
@@ -42,6 +45,26 @@ def test_a_path_an_array_and_a_pil_image_agree(model, discs):
         results = [model(source) for source in (str(path), np.array(opened), opened)]
     assert results[0].count == len(results[0].to_table()) == 6
     assert all(np.array_equal(result.scores, results[0].scores) for result in results)
+
+
+def test_tiles_side_by_side_give_the_result_of_tiles_in_turn(model, discs):
+    finder, image = model.module.finder(), np.tile(read_image(discs / "test/test1.png"), (3, 3, 1))
+    with torch.no_grad():
+        results = [
+            replace(finder, tiling=replace(finder.tiling, batch=1, workers=most)).segment(image)
+            for most in (1, 8)
+        ]
+    assert results[0].count > 9
+    assert results[1].scores == pytest.approx(results[0].scores, abs=1e-3)
+
+
+def test_the_file_holds_the_size_of_a_speck(tiny_sam, discs, tmp_path, monkeypatch):
+    monkeypatch.setattr(specks, "_ENOUGH", 10)
+    options = Options(tmp_path, discs, weights=tiny_sam, cfg_options={"train_cfg.max_iters": 1})
+    build_runner(load_config("dsga_lora", options)).train()
+    areas = [[one.mask.area for one in r.instances] for r in read_data(discs).splits["train"]]
+    least = min(min(own) / np.median(own) for own in areas)
+    assert sam_peft.load(tmp_path).module.finder().objects.speck_share == pytest.approx(least / 2)
 
 
 @pytest.mark.parametrize("zoom", [0.5, 2, 6])

@@ -40,6 +40,8 @@ def test_values_and_gradients_equal_the_dense_equations(theta, h, w, monkeypatch
     x = torch.randn(2, h, w, 32, dtype=torch.float64, requires_grad=True)
     ours, theirs = adapter(x, x), dense(adapter, x)
     torch.testing.assert_close(ours, theirs)
+    with torch.no_grad():
+        torch.testing.assert_close(adapter(x, x), theirs)
     inputs = [x, *(p for p in adapter.parameters() if p is not adapter.theta_k)]
     direction = torch.randn_like(ours)
     *gradients, to_theta = torch.autograd.grad(ours, [*inputs, adapter.theta_k], direction)

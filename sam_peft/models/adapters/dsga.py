@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,6 +11,23 @@ from sam_peft.models.adapters.protocol import Adapter, zeroed
 from sam_peft.registry import MODELS
 
 _ROWS = 512  # rows of the similarity matrix that exist at one time
+
+
+def _on_plain_cpu(tensor: Tensor) -> bool:
+    """Whether its values can be read at no cost: on no other device, and in no recorded graph."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def _take_largest(values: Tensor, count: int) -> Tensor:
+    """The places of each row's `count` largest values, best first. `values` may be spoilt."""
+    if not _on_plain_cpu(values):
+        return values.topk(count).indices
+    # NumPy's argmax is vectorised, and `topk` on a CPU is not.
+    table = values.numpy().reshape(-1, values.shape[-1])
+    rows, places = np.arange(len(table)), np.empty((count, len(table)), np.intp)
+    for best in places:
+        table[rows, table.argmax(1, out=best)] = -np.inf
+    return torch.from_numpy(places.T).unflatten(0, values.shape[:-1])
 
 
 @torch.no_grad()
@@ -24,7 +42,7 @@ def nearest_neighbours(nodes: Tensor, count: int) -> Tensor:
     with torch.autocast(unit.device.type, enabled=False):
         for rows, own in zip(unit.split(_ROWS, 1), index.split(_ROWS), strict=True):
             similarity = (rows @ unit.mT).masked_fill_(own[:, None] == index, -2.0)
-            found.append(similarity.topk(count).indices)
+            found.append(_take_largest(similarity, count))
     return torch.cat(found, 1)
 
 
@@ -89,6 +107,8 @@ class DSGA(Adapter):
         """Equations 6 and 7: A Z for (B, N, d), as a weighted sum of each row's few entries."""
         batch, count, _ = nodes.shape
         weights = self.rank_weights()[: count - 1]
+        if _on_plain_cpu(weights) and not weights.requires_grad:
+            weights = weights[: weights.count_nonzero()]  # ranks from k on matter only to theta_k
         weights = F.pad(weights, (1, 0), value=1.0) / (1 + weights.sum())
         own = torch.arange(batch * count, device=nodes.device).view(batch, count, 1)
         members = torch.cat([own, own[:, :1] + nearest_neighbours(nodes, len(weights) - 1)], 2)

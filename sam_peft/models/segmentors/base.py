@@ -59,11 +59,11 @@ class Segmentor(BaseModel):
 
     @property
     def tiling(self) -> Tiling:
-        """A CPU is fastest on a batch that fits its cache; a GPU needs a large one."""
-        if not self.working_scale.is_cuda:
+        """A CPU is fastest on several batches that fit its cache; a GPU on one large one."""
+        if self.working_scale.is_cpu:
             return self._tiling
-        many = _CUDA_BATCH_PIXELS // self._tiling.size**2
-        return replace(self._tiling, batch=max(many, self._tiling.batch))
+        many = _CUDA_BATCH_PIXELS // self._tiling.size**2 if self.working_scale.is_cuda else 1
+        return replace(self._tiling, batch=max(many, self._tiling.batch), workers=1)
 
     @property
     def scale(self) -> WorkingScale:
