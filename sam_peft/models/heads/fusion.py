@@ -1,17 +1,17 @@
 """Features at a quarter of the resolution, from several levels of the encoder."""
 
 import torch
-from segment_anything.modeling.common import LayerNorm2d
 from torch import Tensor, nn
 
 from sam_peft.models.adapters.protocol import zeroed
+from sam_peft.models.sam.norm import ChannelNorm
 from sam_peft.registry import MODELS
 
 
 def _upsample_4x(channels: int, out: int) -> nn.Module:
     return nn.Sequential(
         nn.ConvTranspose2d(channels, 2 * out, 2, 2),
-        LayerNorm2d(2 * out),
+        ChannelNorm(2 * out),
         nn.GELU(),
         nn.ConvTranspose2d(2 * out, out, 2, 2),
     )

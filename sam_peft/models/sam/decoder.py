@@ -5,6 +5,7 @@ from segment_anything.modeling import MaskDecoder, PromptEncoder, TwoWayTransfor
 from torch import Tensor, nn
 
 from sam_peft.models.sam.encoder import PATCH
+from sam_peft.models.sam.norm import fuse_norms
 from sam_peft.models.sam.weights import SAMWeights
 
 STRIDE = 4  # pixels for each cell of a decoded mask
@@ -34,6 +35,7 @@ class SAMDecoder(nn.Module):
                 transformer=TwoWayTransformer(2, self.dim, 8, mlp_dim),
                 iou_head_hidden_dim=iou_dim,
             )
+            fuse_norms(self.mask_decoder.output_upscaling)
         weights.fill(self.prompt_encoder, "prompt_encoder.")
         weights.fill(self.mask_decoder, "mask_decoder.", copy=True)
         self.prompt_encoder.requires_grad_(False)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from sam_peft.errors import UserError
 from sam_peft.models.sam.attention import grid_attention, window_attention
 from sam_peft.models.sam.memory import keep_freed_pages
+from sam_peft.models.sam.norm import fuse_norms
 from sam_peft.models.sam.products import PreparedLinear, product_dtype
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
@@ -38,6 +39,7 @@ def build_encoder(weights: SAMWeights) -> ImageEncoderViT:
             window_size=min(spans),
             global_attn_indexes=[i for i, span in enumerate(spans) if span == grid],
         )
+        fuse_norms(encoder.neck)
     weights.fill(encoder, "image_encoder.")
     return encoder
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from segment_anything.modeling.common import LayerNorm2d
 from torch import Tensor, nn
 
 from sam_peft.errors import UserError
 from sam_peft.models.sam.encoder import PATCH, SAMBackbone, build_encoder
 from sam_peft.models.sam.frozen import leave_out_frozen
+from sam_peft.models.sam.norm import ChannelNorm
 from sam_peft.models.sam.precision import autocast
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS
@@ -18,12 +18,12 @@ def _level(dim: int, channels: int, stride: int) -> nn.Module:
     """From tokens (B, dim, h, w) to a map with one cell for each `stride` pixels."""
     if stride < 1 or stride & (stride - 1):
         raise UserError(f"SAMPyramid: a stride is a power of two, not {stride}.")
-    layers = [LayerNorm2d(dim), nn.Conv2d(dim, channels, 1)]
+    layers = [ChannelNorm(dim), nn.Conv2d(dim, channels, 1)]
     for _ in range((PATCH // stride).bit_length() - 1):
         layers += [nn.GELU(), nn.ConvTranspose2d(channels, channels, 2, 2)]
     if stride > PATCH:
         layers.append(nn.MaxPool2d(stride // PATCH, ceil_mode=True))
-    return nn.Sequential(*layers, LayerNorm2d(channels))
+    return nn.Sequential(*layers, ChannelNorm(channels))
 
 
 @MODELS.register_module()

@@ -37,14 +37,13 @@ def _in_pool(
     precision = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
 
     def run(item: _Item) -> _Made:
-        # A thread takes torch's common setting at its first question, so that comes first.
-        if torch.get_num_threads() != threads // workers:
-            torch.set_num_threads(threads // workers)
         with torch.set_grad_enabled(gradients), torch.autocast("cpu", *precision):
             return work(item)
 
+    torch.set_num_threads(threads // workers)
     try:
-        with ThreadPoolExecutor(workers) as pool:
+        # A new thread takes that setting when it first asks for it.
+        with ThreadPoolExecutor(workers, initializer=torch.get_num_threads) as pool:
             yield from pool.map(run, items)
     finally:
         torch.set_num_threads(threads)
