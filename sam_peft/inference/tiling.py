@@ -80,7 +80,7 @@ class Tiling:
             tiles = np.stack([image[y : y + self.size, x : x + self.size] for y, x in batch])
             return batch, encode(torch.from_numpy(tiles).movedim(3, 1))
 
-        corners = list(product(*map(self.starts, image.shape[:2])))
+        corners = list(product(self.starts(image.shape[0]), self.starts(image.shape[1])))
         batches = [corners[at : at + self.batch] for at in range(0, len(corners), self.batch)]
         full = len(corners) // self.batch  # beside a short batch, a worker would stand idle
         most = min(self.workers, _PIXELS_AT_ONCE // (self.batch * self.size**2))

@@ -18,7 +18,7 @@ def _level(dim: int, channels: int, stride: int) -> nn.Module:
     """From tokens (B, dim, h, w) to a map with one cell for each `stride` pixels."""
     if stride < 1 or stride & (stride - 1):
         raise UserError(f"SAMPyramid: a stride is a power of two, not {stride}.")
-    layers = [ChannelNorm(dim), nn.Conv2d(dim, channels, 1)]
+    layers: list[nn.Module] = [ChannelNorm(dim), nn.Conv2d(dim, channels, 1)]
     for _ in range((PATCH // stride).bit_length() - 1):
         layers += [nn.GELU(), nn.ConvTranspose2d(channels, channels, 2, 2)]
     if stride > PATCH:

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 
-_Item, _Made = TypeVar("_Item"), TypeVar("_Made")
+_Item = TypeVar("_Item")
+_Made = TypeVar("_Made")
 
 
 def side_by_side(
