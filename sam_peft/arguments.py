@@ -74,9 +74,7 @@ def run_command(command: Callable[[], object]) -> int:
     """Run `command` with the log on the terminal, and turn a user's mistake into a message."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names that the console cannot show
-    # Python would search all of torch's objects for garbage as they are imported, and at exit.
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # or Python ends with a second's search of torch for garbage
     log = logging.getLogger("sam_peft")
     if not log.handlers:
         log.addHandler(logging.StreamHandler())

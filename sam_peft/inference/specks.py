@@ -1,5 +1,6 @@
 """Doubting finds that are far smaller than anything that was labelled, such as dust on a scan."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from sam_peft.formats.records import Instance, Record
 
 _ENOUGH = 30  # labelled objects, for the smallest of them to say how small one can be
+_CROWD = 5  # finds of a class in an image, for their median to be that of real objects
 
 
 def _shares(instances: Sequence[Instance], usual: Sequence[Instance]) -> np.ndarray:
@@ -36,6 +38,8 @@ def doubt_specks(
     found: Sequence[Instance], usual: Sequence[Instance], least: float
 ) -> list[Instance]:
     """`found`, best first. Below the share `least` of the area, a score shrinks with the width."""
+    counts = Counter(one.label for one in usual)
+    usual = [one for one in usual if counts[one.label] >= _CROWD]
     scored = [
         replace(one, score=one.score * float(np.sqrt(share / least))) if share < least else one
         for one, share in zip(found, _shares(found, usual), strict=True)

@@ -29,13 +29,18 @@ def test_a_few_labels_set_no_limit():
 
 
 def test_only_a_whole_find_below_the_limit_loses_score():
-    usual = [square(20), square(20)]
+    usual = [square(20)] * 5
     others = [square(10), square(2, x=0), square(2, label=1)]
     found = doubt_specks([square(5, score=0.9), *usual, *others], usual, 0.25)
-    assert [one.score for one in found] == pytest.approx([0.8] * 5 + [0.45])
+    assert [one.score for one in found] == pytest.approx([0.8] * 8 + [0.45])
     assert found[-1].mask.area == 25
 
 
 def test_an_empty_image_and_no_limit_change_nothing():
     assert doubt_specks([], [], 0.25) == []
-    assert doubt_specks([square(1)], [square(99)], 0)[0].score == 0.8
+    assert doubt_specks([square(1)], [square(99)] * 9, 0)[0].score == 0.8
+
+
+def test_one_huge_find_does_not_make_a_speck_of_its_neighbour():
+    found = [square(200), square(20)]
+    assert [one.score for one in doubt_specks(found, found, 0.25)] == [0.8, 0.8]
