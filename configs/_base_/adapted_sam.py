@@ -8,7 +8,7 @@ model = dict(
     instance_head=dict(
         type="InstanceHead",
         gain=0.25,
-        sampler=dict(type="PeakPrompts", radius=1),
+        sampler=dict(type="PeakPrompts"),
         suppression=dict(type="MaskSuppression"),
         loss=dict(type="CombinedLoss"),
     ),
