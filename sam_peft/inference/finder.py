@@ -71,8 +71,7 @@ class Finder:
         """Objects down to a low score, best first."""
         assert self.objects is not None
         result = self._at_suitable_scale(image, scale)
-        likely = [one for one in result.instances if one.score > _LIKELY]
-        found = doubt_specks(result.instances, likely, self.objects.speck_share)
+        found = doubt_specks(result.instances, _likely_objects(result), self.objects.speck_share)
         return replace(result, instances=found)
 
     def _at_suitable_scale(self, image: np.ndarray, scale: float | None) -> Result:
@@ -126,7 +125,7 @@ class Finder:
         second = self._look(image, scale)
         if len(_likely(first)) >= 3 and not _likely(second):
             return first
-        sure = np.median([one.score for one in second.instances if one.score > _LIKELY] or [1])
+        sure = np.median([one.score for one in _likely_objects(second)] or [1])
         tiny = (0.4 * self.scale.size / scale) ** 2
         both = second.instances + [
             one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure
@@ -166,9 +165,13 @@ class Finder:
         return Result(self.legend, shape, stage.suppression(whole), as_bytes(chances.max(2)))
 
 
+def _likely_objects(result: Result) -> list[Instance]:
+    return [one for one in result.instances if one.score > _LIKELY]
+
+
 def _likely(result: Result) -> list[int]:
     """The areas of the objects that are likely to be real."""
-    return [one.mask.area for one in result.instances if one.score > _LIKELY]
+    return [one.mask.area for one in _likely_objects(result)]
 
 
 def _vote(mask: Mask, chances: np.ndarray, zoom: tuple[float, float]) -> int:
