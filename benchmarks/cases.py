@@ -14,7 +14,7 @@ import torch
 from measure import Timing, best_of, product_rate, share_of_rate
 
 from sam_peft.formats.images import find_images, read_image
-from sam_peft.models.sam.precision import autocast
+from sam_peft.models.sam.precision import INTEGERS, autocast
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.models.sam.workers import side_by_side
 
@@ -33,6 +33,7 @@ def _scratch() -> tempfile.TemporaryDirectory:
 
 
 def _precision(asked: str = "auto") -> str:
+    """The floating-point type that goes with `asked`, and so is open to the peers too."""
     with autocast(CPU, asked):
         return "bfloat16" if torch.is_autocast_enabled("cpu") else "float32"
 
@@ -79,7 +80,7 @@ def automatic_masks(image: str) -> Timing:
 @torch.no_grad()
 def forward(who: str, precision: str) -> Timing:
     encode, pixels = _encoder(who), torch.randn(1, 3, 1024, 1024)
-    with autocast(CPU, precision):
+    with autocast(CPU, _precision(precision)):
         seconds = best_of(2, lambda: encode(pixels))
     return Timing(seconds, share=_ENCODER_FLOPS / seconds / product_rate(_precision(precision)))
 
@@ -88,7 +89,7 @@ def backward(who: str, precision: str, mode: str) -> Timing:
     encode = _encoder(who, mode != "all weights", mode == "LoRA, checkpointing")
 
     def step() -> None:
-        with autocast(CPU, precision):
+        with autocast(CPU, _precision(precision)):
             embedding = encode(torch.randn(1, 3, 1024, 1024))
         embedding.float().square().mean().backward()
 
@@ -140,7 +141,9 @@ def each(kind: str, data: str, precision: str, config: str, other: str | None = 
     works = [prepare(name, data, precision) for name in (config, other) if name]
     times = np.array([[best_of(1, work) for work in works] for _ in range(8)])
     seconds, ratio = np.median(times[:, 0]), np.median(times[:, 0] / times[:, -1])
-    share = share_of_rate(works[0], seconds, _precision(precision))
+    with autocast(CPU, precision):
+        integers = kind == "tile" and INTEGERS.get()  # no one rate is then the limit
+    share = None if integers else share_of_rate(works[0], seconds, _precision(precision))
     note = f"{ratio - 1:.0%} more than `{other}`" if other else ""
     return Timing(seconds / count, share=share, note=note)
 
@@ -156,20 +159,23 @@ def call(adapter: str, images: str, most: str = "4") -> Timing:
     return Timing(seconds / len(paths), note=f"{sum(counts)} found in {len(paths)}")
 
 
-def after_the_encoder(adapter: str, images: str) -> Timing:
+def after_the_encoder(adapter: str, folder: str) -> Timing:
     """All of `predict_images`, less the backbone alone on the same tiles, timed in turns."""
     import sam_peft
     from sam_peft.prediction.batch import predict_images
 
-    model, paths = sam_peft.load(adapter), [path for path, _ in find_images([images])]
-    module, batches = model.module, []
-    with module.backbone.register_forward_pre_hook(lambda _, inputs: batches.extend(inputs)):
-        counts = [model(path).count for path in paths]
+    model, paths = sam_peft.load(adapter), [path for path, _ in find_images([folder])]
+    module, images, counts = model.module, [], []
+    with module.backbone.register_forward_pre_hook(lambda _, inputs: images[-1].extend(inputs)):
+        for path in paths:
+            images.append([])
+            counts.append(model(path).count)
 
     @torch.no_grad()
     def encoder() -> None:
         with module.autocast():
-            list(side_by_side(lambda tiles: module.backbone(tiles)[-1], batches, 8))
+            for batches in images:
+                list(side_by_side(module.backbone, batches, module.tiling.workers))
 
     def both(turn: int) -> tuple[float, float]:
         whole = best_of(1, lambda: predict_images(model, paths, Path(_scratch().name, str(turn))))

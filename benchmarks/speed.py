@@ -25,8 +25,9 @@ HERE = Path(__file__).parent
 Rows = Iterator[tuple[str, Timing]]
 # A peer at its best: the faster precision, and an allocator that keeps its pages.
 TUNED = {"MALLOC_MMAP_THRESHOLD_": str(4 << 30), "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
-# Stands in for a processor without AVX-512.
+# These stand in for processors without AVX-512.
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+VNNI = AVX2 | {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
 
 
 def case(*arguments: object, environment: dict[str, str] | None = None) -> Timing:
@@ -122,8 +123,10 @@ def adapters() -> Rows:
         )
         for name in others:
             yield f"a {kind}, `{name}`", case("each", kind, data, "auto", f"methods/{name}")
-        timing = case("each", kind, data, "float32", "dsga_lora", environment=AVX2)
-        yield f"a {kind}, `dsga_lora`, in float32 with AVX2 alone", timing
+        integers = [("int8", held) for held in (AVX2, VNNI, {})] if kind == "tile" else []
+        for precision, held in ("float32", AVX2), *integers:
+            timing = case("each", kind, data, precision, "dsga_lora", environment=held)
+            yield f"a {kind}, {precision}, {held.get('ONEDNN_MAX_CPU_ISA', 'not held')}", timing
 
 
 def sizes() -> Rows:

@@ -16,12 +16,14 @@ def load(
     device: str | None = None,
     support: str | Path | None = None,
     cnn_weights: str | None = None,
+    precision: str | None = None,
 ) -> "Predictor | ExportedPredictor":
     """The model in an adapter file, or in an `.onnx` file that `sam-peft export` wrote.
 
     `weights` is a local file of the base weights, for a machine without a network. `device`
     defaults to CUDA or MPS where there is one. For a CDTAP model, `support` is a labelled folder
-    whose classes it is to segment, and `cnn_weights` a local file of its ResNet.
+    whose classes it is to segment, and `cnn_weights` a local file of its ResNet. `precision`
+    replaces the model's own: `auto`, `float32`, `bfloat16` or `int8`.
     """
     if Path(path).suffix.lower() == ".onnx":
         from sam_peft.errors import UserError
@@ -29,8 +31,10 @@ def load(
 
         if support is not None:
             raise UserError(f"{path}: --support needs the adapter file of a CDTAP model.")
+        if precision not in (None, "auto", "float32"):
+            raise UserError(f"{path}: an exported model computes in float32, not {precision}.")
         return ExportedPredictor(path)
 
     from sam_peft.prediction.predictor import Predictor
 
-    return Predictor(path, weights, device, support, cnn_weights)
+    return Predictor(path, weights, device, support, cnn_weights, precision)

@@ -23,6 +23,13 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cnn-weights", metavar="FILE", help="a local file of CDTAP's ResNet")
 
 
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add_weights(parser)
+    parser.add_argument(
+        "--precision", help="auto, float32, bfloat16 or int8, in place of the model's own"
+    )
+
+
 def add_labels(parser: argparse.ArgumentParser, task: bool = True) -> None:
     parser.add_argument("--labels", help="which labelling to read, where the folder has several")
     if task:

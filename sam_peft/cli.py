@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import sam_peft
 from sam_peft.arguments import (
     add_labels,
+    add_loading,
     add_run,
     add_training,
     add_weights,
@@ -28,7 +29,8 @@ MODEL_HELP = "an adapter.safetensors file"
 
 def _load(arguments: argparse.Namespace) -> "Model":
     support = getattr(arguments, "support", None)
-    return sam_peft.load(arguments.model, arguments.weights, None, support, arguments.cnn_weights)
+    given = arguments.cnn_weights, arguments.precision
+    return sam_peft.load(arguments.model, arguments.weights, None, support, *given)
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -133,7 +135,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--unit", default="mm", help="the unit of --pixel-size (default: mm)")
     predict.add_argument("--labelme", action="store_true", help="also write files to correct")
     predict.add_argument("--support", metavar="DIR", help=SUPPORT_HELP)
-    add_weights(predict)
+    add_loading(predict)
     predict.set_defaults(run=_predict)
 
     evaluate = commands.add_parser("evaluate", help="score a model on a labelled folder")
@@ -143,7 +145,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--scale", type=float, metavar="X", help=SCALE_HELP)
     add_labels(evaluate, task=False)
     evaluate.add_argument("--support", metavar="DIR", help=SUPPORT_HELP)
-    add_weights(evaluate)
+    add_loading(evaluate)
     evaluate.set_defaults(run=_evaluate)
 
     inspect = commands.add_parser("inspect", help="show what is read from a labelled folder")

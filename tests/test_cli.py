@@ -12,6 +12,7 @@ from pycocotools.coco import COCO
 
 import sam_peft
 from sam_peft.cli import main
+from sam_peft.models.sam.products import ONEDNN
 from sam_peft.formats.folders import read_data
 
 
@@ -62,6 +63,20 @@ def test_regions_keep_the_values_of_their_masks(tiny_sam, tmp_path, values):
     assert run("train", tmp_path / "data", "--work-dir", work, "--weights", tiny_sam, *quick) == 0
     assert run("predict", work, tmp_path / "data" / "images", "--out", out) == 0
     assert (cv2.imread(str(out / "masks" / "a.png"), 0) == truth).mean() > 0.93
+
+
+def test_predict_takes_another_precision(trained, discs, tmp_path, capsys):
+    def scores(precision):
+        out = tmp_path / precision
+        assert run("predict", trained, discs / "test", "--out", out, "--precision", precision) == 0
+        found = json.loads((out / "annotations.json").read_text())["annotations"]
+        return sorted(one["score"] for one in found)
+
+    exact, rounded = scores("float32"), scores("int8")
+    assert rounded == pytest.approx(exact, abs=0.05)
+    assert rounded != exact or not ONEDNN
+    assert run("predict", trained, discs / "test", "--out", tmp_path, "--precision", "half") == 1
+    assert "bfloat16, int8, not half" in capsys.readouterr().err
 
 
 def test_a_mistake_gets_a_line_and_no_traceback(tmp_path, capsys):

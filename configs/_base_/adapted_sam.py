@@ -8,6 +8,7 @@ model = dict(
     instance_head=dict(
         type="InstanceHead",
         gain=0.25,
+        reach=3.5,
         sampler=dict(type="PeakPrompts"),
         suppression=dict(type="MaskSuppression"),
         loss=dict(type="CombinedLoss"),

@@ -93,8 +93,7 @@ class PackTargets:
             maps[instance.label][mask.slices][mask.crop] = 1
             if legend.task == "regions":
                 continue
-            bordered = np.pad(mask.crop, 1).view(np.uint8)
-            depth = cv2.distanceTransform(bordered, cv2.DIST_L2, cv2.DIST_MASK_5)[1:-1, 1:-1]
+            depth = mask.depths()
             depth = depth / depth.max()
             np.maximum(maps[-1][mask.slices], depth, out=maps[-1][mask.slices])
             row, column = divmod(self._draw(depth.ravel(), results["rng"]), depth.shape[1])

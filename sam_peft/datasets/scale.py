@@ -10,6 +10,7 @@ from sam_peft.errors import UserError
 from sam_peft.formats.records import Legend, Record
 
 PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
+_THICKNESS, _FRAME = 18, 512  # pixels that an object's width and an image's root area should have
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class WorkingScale:
     smallest: float = 32.0
     largest: float = 32.0
     frame: float = 1024.0
+
+    @property
+    def working_size(self) -> float:
+        return self.size * self.factor
 
     def is_usual(self, size: float) -> bool:
         """Whether an image whose objects have this root area is like some training image."""
@@ -67,6 +72,15 @@ def _region_size(records: Sequence[Record]) -> float:
     return float(np.median([np.average(np.sqrt(a), weights=a) for a in parts.values()]))
 
 
+def _fine_factor(records: Sequence[Record], frame: float) -> float:
+    """The enlargement at which a typical object is not thin, nor its image shrunk to a few crops.
+
+    Detail costs the number of objects that a step sees. Small images have few to lose.
+    """
+    widths = [2 * one.mask.depths().max() for record in records for one in record.instances]
+    return max(_THICKNESS / float(np.median(widths)), min(1, _FRAME / frame))
+
+
 def measure_scale(
     records: Sequence[Record],
     legend: Legend,
@@ -75,9 +89,11 @@ def measure_scale(
     region_size: float = 80.0,
     max_factor: float = 2.0,
     side: int | None = None,
+    fine_size: float = 0.0,
 ) -> WorkingScale:
     """The scale at which a typical object, or a region's typical part, has the given root area.
 
+    Objects that are thin, or large in their frame, get a root area of up to `fine_size`.
     A typical image is never made smaller than a `crop`, which would save nothing.
 
     Where the whole of a typical image then about fits one `crop`, and its regions stand against a
@@ -89,7 +105,8 @@ def measure_scale(
         areas = [[instance.mask.area for instance in record.instances] for record in records]
         size = typical_size([area for image in areas for area in image])
         sizes = [typical_size(image) for image in areas if image]
-        factor = min(max_factor, max(object_size / size, crop / frame))
+        fine = min(fine_size / size, _fine_factor(records, frame))
+        factor = min(max_factor, max(object_size / size, fine, crop / frame))
         return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame)
     size = _region_size(records)
     factor = min(max_factor, max(region_size / size, crop / frame))

@@ -23,8 +23,8 @@ def flop_counter() -> FlopCounterMode:
     def packed(rows: Sequence[int], *_: object, out_shape: Sequence[int]) -> int:
         return 2 * rows[-1] * math.prod(out_shape)
 
-    known = {torch.ops.mkldnn._linear_pointwise: packed} if ONEDNN else {}
-    return FlopCounterMode(display=False, custom_mapping=known)
+    ops = (torch.ops.mkldnn._linear_pointwise, torch.ops.onednn.qlinear_pointwise) if ONEDNN else ()
+    return FlopCounterMode(display=False, custom_mapping=dict.fromkeys(ops, packed))
 
 
 @torch.no_grad()

@@ -53,6 +53,11 @@ class Mask:
         left, top, right, bottom = self.box
         return not (left and top and right < self.shape[1] and bottom < self.shape[0])
 
+    def depths(self) -> np.ndarray:
+        """(h, w): the distance from each pixel of `crop` to the nearest one outside the mask."""
+        bordered = np.pad(self.crop, 1).view(np.uint8)
+        return cv2.distanceTransform(bordered, cv2.DIST_L2, cv2.DIST_MASK_5)[1:-1, 1:-1]
+
     def overlap(self, other: Mask) -> int:
         """The number of pixels in both masks."""
         a, b = self.box, other.box

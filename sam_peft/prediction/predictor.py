@@ -15,6 +15,7 @@ from sam_peft.engine.identity import contents
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
 from sam_peft.inference.result import Result
+from sam_peft.models.sam.precision import check_precision
 from sam_peft.models.segmentors.tavp import TAVP
 
 if TYPE_CHECKING:
@@ -34,9 +35,12 @@ class Predictor:
         device: str | None = None,
         support: str | Path | None = None,
         cnn_weights: str | None = None,
+        precision: str | None = None,
     ) -> None:
         adapter = read_adapter(path)
         backbone = {"weights": str(weights)} if weights else {}
+        if precision:
+            adapter.config["precision"] = check_precision(precision)
         self.identity = adapter.identity()
         if cnn_weights and "cnn" in adapter.config:
             adapter.config["cnn"]["weights"] = str(cnn_weights)

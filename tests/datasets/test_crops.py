@@ -65,6 +65,24 @@ def test_the_working_scale():
     assert measure_scale([record(160)], REGIONS).zoom((10, 10)).tolist() == [0.5, 0.5]
 
 
+@pytest.mark.parametrize(
+    "height, width, frame, factor",
+    [
+        (56, 56, 2000, 0.5),  # compact and small in its frame: 28 px
+        (80, 80, 1024, 0.5),  # the frame keeps 512 px
+        (120, 120, 1024, 0.4),  # but the object has no more than 48
+        (32, 32, 256, 1),  # and no pixels are made up for a frame's sake
+        (20, 125, 2000, 0.9),  # 18 px wide
+        (4, 900, 2000, 0.8),
+    ],
+)
+def test_thin_and_large_objects_keep_more_detail(height, width, frame, factor):
+    shape = frame, frame
+    one = Instance(Mask(np.ones((height, width), bool), 0, 0, shape))
+    records = [replace(record(), shape=shape, instances=[one])]
+    assert measure_scale(records, OBJECTS, fine_size=48).factor == pytest.approx(factor)
+
+
 def test_shots_are_seeded_nested_and_cover_the_classes():
     records = [record(side) for side in range(1, 9)] + [record(), record(9, label=1)]
 

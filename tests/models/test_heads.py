@@ -5,8 +5,10 @@ from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance
 from sam_peft.formats.shapes import union
 from sam_peft.models.heads import prompts
+from sam_peft.models.heads.instance import InstanceHead
 from sam_peft.models.heads.suppression import MaskSuppression, group_pieces, touching_pairs
 from sam_peft.models.heads.windows import Decoded, to_mask
+from sam_peft.models.sam.weights import SAMWeights
 
 
 def box(left, top, right, bottom):
@@ -76,3 +78,20 @@ def test_masks_land_on_the_right_pixels(zoom):
     logits[4:12, 6:20] = logits[22, 1] = 5  # and a speck
     mask = to_mask(Decoded(0, logits, (32, 16, 128, 112), 1, False), (zoom, zoom), (900, 900))
     assert mask.box == tuple(edge / zoom for edge in (56, 32, 112, 64))
+
+
+@pytest.mark.parametrize(
+    "windows, size, widened",
+    [
+        ((6, 14), 28, (6, 14)),
+        ((6, 14), 14, (6, 14)),
+        ((6, 14), 46, (10, 14)),
+        ((6, 14), 90, (14,)),
+        ((4, 8, None), 46, (10, None)),
+        ((6,), 90, (6,)),
+    ],
+)
+def test_windows_widen_with_the_objects_but_the_last_stays(tiny_sam, windows, size, widened):
+    parts = ({"type": name} for name in ("PeakPrompts", "MaskSuppression", "CombinedLoss"))
+    head = InstanceHead(SAMWeights(tiny_sam), *parts, windows=windows, reach=3.5)
+    assert head.windows_for(size) == widened

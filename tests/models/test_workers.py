@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from sam_peft.models.sam.precision import INTEGERS, autocast
 from sam_peft.models.sam.workers import side_by_side
 
 
@@ -49,6 +50,12 @@ def test_workers_run_at_once_in_the_precision_of_the_caller(threads):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         made = list(side_by_side(work, torch.ones(2, 1, 3), 2))
     assert [(one.dtype, one.requires_grad) for one in made] == [(torch.bfloat16, False)] * 2
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_workers_multiply_in_integers_if_the_caller_does(threads):
+    with autocast(torch.device("cpu"), "int8"):
+        assert list(side_by_side(lambda _: INTEGERS.get(), [0, 1], 2)) == [True, True]
 
 
 @pytest.mark.parametrize("threads", [2], indirect=True)

@@ -38,6 +38,7 @@ class InstanceHead(nn.Module):
         sampler, suppression, loss: Configs of those parts.
         windows: Window sides in tokens. A mask that reaches one window's edge is decoded again in
             the next. None stands for the whole embedding.
+        reach: No window but the last is narrower than this many typical objects.
         prompts: The most objects of a training crop that get a prompt near their centre.
         own_prompts: The most further training prompts from `sampler`, wherever they fall. Those on
             background teach the predicted IoU to reject them.
@@ -60,12 +61,14 @@ class InstanceHead(nn.Module):
         gain: float = 1.0,
         detail: bool = False,
         trainable: bool = True,
+        reach: float = 0.0,
     ) -> None:
         super().__init__()
         self.decoder = SAMDecoder(weights, trainable, pixel_scale=True)
         self.sampler, self.suppression = build_part(sampler), build_part(suppression)
         self.mask_loss = build_part(loss)
-        self.windows, self.prompts, self.own_prompts = tuple(windows), prompts, own_prompts
+        self.windows, self.reach = tuple(windows), reach
+        self.prompts, self.own_prompts = prompts, own_prompts
         self.gain, self.spotlight, self.detail_kernel = gain, None, None
         if detail:
             self.detail_kernel = token_kernels(self.decoder.dim, 1, self.decoder.mask_dim + 6)
@@ -91,15 +94,25 @@ class InstanceHead(nn.Module):
         # The sigmoid of this is close to SAM's predicted IoU, and is bounded.
         return logits, 4 * (self.decoder.quality(tokens) - 0.5)
 
+    def windows_for(self, size: float) -> tuple[int | None, ...]:
+        """The window sides for objects whose typical root area is `size` pixels."""
+        *first, last = self.windows
+        widened = {max(side, round(self.reach * size / PATCH)) for side in first if side}
+        return *sorted(side for side in widened if last is None or side < last), last
+
     def loss(
-        self, images: Sequence[Features], samples: Sequence[Any], proposals: Sequence[np.ndarray]
+        self,
+        images: Sequence[Features],
+        samples: Sequence[Any],
+        proposals: Sequence[np.ndarray],
+        size: float,
     ) -> dict[str, Tensor]:
         """`proposals` holds the sampler's own points for each training crop."""
-        terms, errors = [], []
+        terms, errors, windows = [], [], self.windows_for(size)
         for features, sample, proposed in zip(images, samples, proposals, strict=True):
             valid = sample.valid.cpu().numpy()
             points, masks = self._training_prompts(sample, valid, proposed)
-            for members, boxes in self._assign(points, masks, features.embedding.shape[:2]):
+            for members, boxes in _assign(points, masks, windows, features.embedding.shape[:2]):
                 logits, quality = decode_boxes(self, features, points[members], boxes)
                 logits = F.interpolate(logits[:, None], scale_factor=STRIDE, mode="bilinear")[:, 0]
                 views = [np.s_[top:bottom, left:right] for left, top, right, bottom in boxes]
@@ -134,21 +147,22 @@ class InstanceHead(nn.Module):
         targets = chosen + owners[rows, columns][usable].tolist()
         return np.concatenate([sample.points[chosen], own[usable]]), [masks[i] for i in targets]
 
-    def _assign(
-        self, points: np.ndarray, masks: list[Mask], grid: Sequence[int]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Prompt indices and their boxes, for each window size.
 
-        Some objects stay in a window too small for them, so that it learns to reach its edge.
-        """
-        pending = np.arange(len(points))
-        extents = np.array([mask.box for mask in masks])
-        real = np.array([mask.area > 0 for mask in masks])
-        for window in self.windows:
-            boxes = place_windows(points[pending], window, grid)
-            beyond = ((extents[pending] - boxes) * (-1, -1, 1, 1) > 0).any(1) & real[pending]
-            passed = beyond & (torch.rand(len(pending)).numpy() < 0.6)
-            passed &= (passed.cumsum() <= 3) & (window != self.windows[-1])
-            if not passed.all():
-                yield pending[~passed], boxes[~passed]
-            pending = pending[passed]
+def _assign(
+    points: np.ndarray, masks: list[Mask], windows: Sequence[int | None], grid: Sequence[int]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Prompt indices and their boxes, for each window size.
+
+    Some objects stay in a window too small for them, so that it learns to reach its edge.
+    """
+    pending = np.arange(len(points))
+    extents = np.array([mask.box for mask in masks])
+    real = np.array([mask.area > 0 for mask in masks])
+    for window in windows:
+        boxes = place_windows(points[pending], window, grid)
+        beyond = ((extents[pending] - boxes) * (-1, -1, 1, 1) > 0).any(1) & real[pending]
+        passed = beyond & (torch.rand(len(pending)).numpy() < 0.6)
+        passed &= (passed.cumsum() <= 3) & (window != windows[-1])
+        if not passed.all():
+            yield pending[~passed], boxes[~passed]
+        pending = pending[passed]

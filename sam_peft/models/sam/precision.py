@@ -1,10 +1,16 @@
 """The precision that a device computes fastest in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
 
 from sam_peft.errors import UserError
+
+PRECISIONS = "auto", "float32", "bfloat16", "int8"
+INTEGERS = ContextVar("INTEGERS", default=False)
 
 
 @cache
@@ -12,12 +18,28 @@ def _has_fast_bfloat16(device: str) -> bool:
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     # Without these instructions bfloat16 is several times slower than float32.
-    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    in_use = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return in_use and torch.cpu._is_avx512_bf16_supported()
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    """`precision` is `float32`, `bfloat16`, or `auto` for whichever is faster on the device."""
-    if precision not in ("auto", "float32", "bfloat16"):
-        raise UserError(f"The precision is auto, float32 or bfloat16, not {precision}.")
-    low = _has_fast_bfloat16(device.type) if precision == "auto" else precision == "bfloat16"
-    return torch.autocast(device.type, torch.bfloat16, enabled=low)
+def check_precision(precision: str) -> str:
+    if precision not in PRECISIONS:
+        raise UserError(f"The precision is one of {', '.join(PRECISIONS)}, not {precision}.")
+    return precision
+
+
+@contextmanager
+def autocast(device: torch.device, precision: str) -> Iterator[None]:
+    """Compute in one of `PRECISIONS`.
+
+    `int8` is for the frozen encoder's linear layers, on x86 and while gradients are off; it leaves
+    all else to `auto`. That takes bfloat16 where it is fast, and otherwise float32 with `int8`.
+    """
+    free = check_precision(precision) in ("auto", "int8")
+    low = _has_fast_bfloat16(device.type) if free else precision == "bfloat16"
+    outer = INTEGERS.set(precision == "int8" or (free and not low))
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=low):
+            yield
+    finally:
+        INTEGERS.reset(outer)

@@ -1,12 +1,15 @@
 """The frozen encoder's linear layers, which are most of the work, as a device does them fastest."""
 
 import platform
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from sam_peft.models.sam.integers import integer_product
 
 # On x86, oneDNN beats the BLAS behind `F.linear` once a weight is kept in oneDNN's own layout.
 _OPERATORS = "_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"
@@ -25,43 +28,47 @@ class PreparedLinear:
     """A fixed linear map in `dtype`, cast once and not, as autocast would, at every call.
 
     To `pack` it for oneDNN costs a copy of the weight, and another once a gradient is asked for.
+    A packed map can multiply in `integers`; what it returns is still in `dtype`.
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, pack: bool = True
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        pack: bool = True,
+        integers: bool = False,
     ) -> None:
-        self.source, self.dtype = weight, dtype
-        self.bias = None if bias is None else bias.to(dtype)
+        self.weight, self.dtype, self.integers = weight, dtype, integers
         self.packed = (pack and ONEDNN and weight.is_cpu) and (
             dtype == torch.float32
             or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
         )
-        self.weight = self._prepared(weight)
+        self.product = self._product(weight, None if bias is None else bias.to(dtype))
 
-    def _prepared(self, weight: Tensor) -> Tensor:
+    def _product(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        if self.packed and self.integers:
+            return integer_product(weight.float().contiguous(), bias)
         weight = weight.to(self.dtype).contiguous()
-        return torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS) if self.packed else weight
+        if not self.packed:
+            return lambda x: F.linear(x, weight, bias)
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     @cached_property
-    def transposed(self) -> Tensor:
-        return self._prepared(self.source.T)
+    def transposed(self) -> Callable[[Tensor], Tensor]:
+        return self._product(self.weight.T, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.packed:
-            return _PackedProduct.apply(x.to(self.dtype), self)
-        return F.linear(x, self.weight, self.bias)
-
-
-def _packed_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return _PackedProduct.apply(x.to(self.dtype), self) if self.packed else self.product(x)
 
 
 class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, linear: PreparedLinear) -> Tensor:
         context.linear = linear
-        return _packed_product(x, linear.weight, linear.bias)
+        return linear.product(x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _packed_product(gradient, context.linear.transposed, None), None
+        return context.linear.transposed(gradient), None

@@ -6,6 +6,7 @@ and for Python; threads with a batch of their own do not.
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 import torch
@@ -34,12 +35,12 @@ def _workers(threads: int, most: int) -> int:
 def _in_pool(
     work: Callable[[_Item], _Made], items: Sequence[_Item], workers: int, threads: int
 ) -> Iterator[_Made]:
-    gradients = torch.is_grad_enabled()
+    gradients, context = torch.is_grad_enabled(), copy_context()
     precision = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
 
     def run(item: _Item) -> _Made:
         with torch.set_grad_enabled(gradients), torch.autocast("cpu", *precision):
-            return work(item)
+            return context.copy().run(work, item)
 
     torch.set_num_threads(threads // workers)
     try:

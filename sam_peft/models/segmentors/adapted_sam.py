@@ -101,18 +101,18 @@ class AdaptedSAM(Segmentor):
         if self.instance_head is not None:
             images = [Features(*(f[i].movedim(0, 2) for f in features)) for i in range(len(pixels))]
             chances = logits.detach().sigmoid().movedim(1, 3).cpu().numpy()
-            size = self.scale.size * self.scale.factor
+            size = self.scale.working_size
             proposals = [
                 sample_prompts(self.instance_head.sampler, maps, len(self.legend.classes), size)[0]
                 for maps in chances
             ]
-            losses |= self.instance_head.loss(images, samples, proposals)
+            losses |= self.instance_head.loss(images, samples, proposals, size)
         return losses
 
     def finder(self) -> Finder:
         head, objects = self.instance_head, None
         if head is not None:
-            parts = head, head.sampler, head.suppression, head.windows
+            parts = head, head.sampler, head.suppression, head.windows_for(self.scale.working_size)
             threshold, speck_share = self.score_threshold.item(), self.speck_share.item()
             objects = ObjectStage(*parts, threshold, self.second_look, self.glance, speck_share)
         return Finder(self.legend, self.scale, self.tiling, self.encode_tiles, objects)

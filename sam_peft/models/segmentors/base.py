@@ -1,6 +1,7 @@
 """What every model shares: its legend, working scale, precision and adapter-only state."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -32,7 +33,7 @@ class Segmentor(BaseModel):
         backbone: The config of a `SAMBackbone`.
         legend: The fields of a `Legend`; training fills them in from the data.
         tiling: The fields of a `Tiling`.
-        precision: `auto`, `float32` or `bfloat16`.
+        precision: `auto`, `float32`, `bfloat16` or `int8`; see `autocast`.
         pretrained, train_cfg: Unused; mmseg's `init_model` passes them to every model.
     """
 
@@ -90,7 +91,7 @@ class Segmentor(BaseModel):
         """
         return []
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager[None]:
         return autocast(self.working_scale.device, self.precision)
 
     def loss(self, pixels: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
