@@ -12,8 +12,8 @@ from pycocotools.coco import COCO
 
 import sam_peft
 from sam_peft.cli import main
-from sam_peft.models.sam.products import ONEDNN
 from sam_peft.formats.folders import read_data
+from sam_peft.models.sam.products import ONEDNN
 
 
 def run(*arguments):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import cv2
@@ -71,12 +72,13 @@ class Mask:
     def to_rle(self) -> dict[str, Any]:
         """COCO's compressed RLE, made without an image-sized array."""
         height, width = self.shape
-        columns = np.pad(self.crop.T, ((0, 0), (1, 1)))
+        columns = np.zeros((self.crop.shape[1], self.crop.shape[0] + 2), bool)
+        columns[:, 1:-1] = self.crop.T
         column, row = np.nonzero(columns[:, 1:] != columns[:, :-1])
         edges, times = np.unique((column + self.x) * height + row + self.y, return_counts=True)
         # A run that goes on in the next column ends and starts at the same index.
-        edges = edges[(times == 1) & (edges < height * width)]
-        counts = np.diff(edges, prepend=0, append=height * width).tolist()
+        edges = edges[(times == 1) & (edges < height * width)].tolist()
+        counts = [end - start for start, end in pairwise([0, *edges, height * width])]
         rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
         return {"size": [int(height), int(width)], "counts": rle["counts"].decode()}
 

@@ -7,8 +7,10 @@ tables, the COCO file and the report are streamed from the entries when all imag
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -123,8 +125,8 @@ class OutputFolder:
         if not same:
             if set(self.entries.glob("[!.]*.result")) - {self._entry(job) for job in jobs}:
                 raise UserError(
-                    f"{self.root} holds other images' results from another model or scale. "
-                    "Choose another --out."
+                    f"{self.root} holds other images' results from another model, scale or "
+                    "precision. Choose another --out."
                 )
             files += filter(self.ledger.wrote, present)
         files = list(dict.fromkeys(files))
@@ -147,26 +149,32 @@ class OutputFolder:
     def write_image(self, job: Job, image: np.ndarray, result: Result, photo_pixels: int) -> None:
         legend, instances = self.legend, result.instances
         record = Record(job.path, job.name, result.shape, instances)
-        for kind in self._missing(job):
-            with self.ledger.writing(self._file(job, kind)) as draft:
-                if kind == "overlays":
-                    write_overlay(draft, image, record, legend)
-                else:
-                    (write_mask_image if kind == "masks" else write_labelme)(draft, legend, record)
-        panel = Panel.of(job.name, image, photo_pixels)
-        panel.draw("found", instances)
-        panel.found = areas_by_class(instances, len(legend.classes))
-        panel.overlay = self._file(job, "overlays").relative_to(self.root).as_posix()
-        panel.save(self._entry(job, "panel"))
+        # Compressing a picture leaves Python free for the rest.
+        with ThreadPoolExecutor() as threads:
+            files = threads.map(partial(self._write_file, job, image, record), self._missing(job))
+            panel = Panel.of(job.name, image, photo_pixels)
+            panel.draw("found", instances)
+            panel.found = areas_by_class(instances, len(legend.classes))
+            panel.overlay = self._file(job, "overlays").relative_to(self.root).as_posix()
+            panel.save(self._entry(job, "panel"))
+            traits = measure(instances, legend, result.shape)
+            list(files)
         entry = {
             "shape": [int(side) for side in result.shape],
             "instances": pack(instances),
             "counts": count_by_class(instances, legend),
-            "traits": measure(instances, legend, result.shape),
+            "traits": traits,
             "suggested_scale": result.suggested_scale and float(result.suggested_scale),
             "doubt": float(result.doubt),
         }
         write_text(self._entry(job), f"{job.stamp}\n{json.dumps(entry, separators=(',', ':'))}")
+
+    def _write_file(self, job: Job, image: np.ndarray, record: Record, kind: str) -> None:
+        with self.ledger.writing(self._file(job, kind)) as draft:
+            if kind == "overlays":
+                write_overlay(draft, image, record, self.legend)
+            else:
+                (write_mask_image if kind == "masks" else write_labelme)(draft, self.legend, record)
 
     def read(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, dict[str, Any]]]:
         """The entries of those `jobs` that are done, one at a time."""
