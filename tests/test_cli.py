@@ -65,7 +65,23 @@ def test_regions_keep_the_values_of_their_masks(tiny_sam, tmp_path, values):
     assert (cv2.imread(str(out / "masks" / "a.png"), 0) == truth).mean() > 0.93
 
 
-def test_predict_takes_another_precision(trained, discs, tmp_path, capsys):
+def test_large_objects_keep_more_detail_and_get_a_wider_window(tiny_sam, tmp_path):
+    data, work = tmp_path / "data", tmp_path / "work"
+    ids = np.zeros((600, 600), np.uint8)
+    ids[50:104, 50:104], ids[300:354, 400:454] = 1, 2
+    for folder, pixels in ("masks", ids), ("images", 100 * ids):
+        (data / folder).mkdir(parents=True)
+        cv2.imwrite(str(data / folder / "a.png"), pixels)
+    quick = "--task", "objects", "--weights", tiny_sam, "--cfg-options", "train_cfg.max_iters=2"
+    assert run("train", data, "--work-dir", work, *quick) == 0
+    finder = sam_peft.load(work).module.finder()
+    assert finder.scale.factor == pytest.approx(512 / 600)
+    assert finder.objects.windows == (10, 14)
+
+
+def test_predict_takes_another_precision(trained, discs, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sam_peft.models.sam.precision._has_fast_bfloat16", lambda device: False)
+
     def scores(precision):
         out = tmp_path / precision
         assert run("predict", trained, discs / "test", "--out", out, "--precision", precision) == 0

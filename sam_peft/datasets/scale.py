@@ -31,7 +31,8 @@ class WorkingScale:
 
     @property
     def working_size(self) -> float:
-        return self.size * self.factor
+        """The typical object's root area, once its image is resized."""
+        return self.size * (self.side / self.frame if self.side else self.factor)
 
     def is_usual(self, size: float) -> bool:
         """Whether an image whose objects have this root area is like some training image."""

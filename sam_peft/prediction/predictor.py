@@ -39,7 +39,7 @@ class Predictor:
     ) -> None:
         adapter = read_adapter(path)
         backbone = {"weights": str(weights)} if weights else {}
-        if precision:
+        if precision not in (None, adapter.config.get("precision", "auto")):
             adapter.config["precision"] = check_precision(precision)
         self.identity = adapter.identity()
         if cnn_weights and "cnn" in adapter.config:

@@ -6,7 +6,7 @@ import torch
 from scipy.ndimage import distance_transform_edt
 from torchvision.ops import sigmoid_focal_loss
 
-from sam_peft.models.losses.combined import CombinedLoss
+from sam_peft.models.losses.combined import CombinedLoss, signed_distances
 
 
 def only(term, **options):
@@ -62,3 +62,10 @@ def test_moving_weights_follow_the_shares_and_are_state():
     assert total.item() == pytest.approx(18.025 + 1.9 - 0.925)
     loss.eval().weigh(torch.ones(1, 3))
     torch.testing.assert_close(loss.factors, expected)
+
+
+def test_distances_are_exact_so_that_a_seed_fixes_a_run():
+    masks = np.random.default_rng(0).random((8, 96, 128)) < 0.002
+    outside = np.stack([distance_transform_edt(~mask) for mask in masks]).astype(np.float32)
+    ours = signed_distances(torch.from_numpy(masks)).numpy()
+    assert np.array_equal(ours[~masks], outside[~masks] / np.float32(160))

@@ -8,6 +8,7 @@ import sam_peft.plugin  # noqa: F401
 from sam_peft.models.sam import precision
 from sam_peft.models.sam.encoder import SAMBackbone
 from sam_peft.models.sam.products import ONEDNN, PreparedLinear
+from sam_peft.models.sam.pyramid import SAMPyramid
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.04)])
@@ -50,7 +51,7 @@ def test_integers_neither_overflow_nor_divide_by_zero():
 @needs_onednn
 @torch.no_grad()
 def test_auto_takes_integers_only_to_predict_where_bfloat16_is_slow(tiny_sam, monkeypatch):
-    backbone, pixels = SAMBackbone(tiny_sam), torch.randn(1, 3, 64, 64)
+    backbone, pixels = SAMBackbone(tiny_sam).eval(), torch.randn(1, 3, 64, 64)
 
     def embed(asked, fast):
         monkeypatch.setattr(precision, "_has_fast_bfloat16", lambda device: fast)
@@ -65,6 +66,8 @@ def test_auto_takes_integers_only_to_predict_where_bfloat16_is_slow(tiny_sam, mo
     assert torch.equal(embed("auto", True), embed("bfloat16", False))
     with torch.enable_grad():
         assert torch.allclose(embed("int8", False), exact, atol=1e-5)
+    backbone.train()
+    assert torch.equal(embed("int8", False), exact)
 
 
 @torch.no_grad()
@@ -76,6 +79,14 @@ def test_a_backbone_that_has_run_can_be_copied_and_given_other_weights(tiny_sam)
     doubled = {k: v * (1 + ("lin2" in k)) for k, v in other.state_dict().items()}
     other.load_state_dict(doubled)
     assert not torch.allclose(other(pixels)[-1], before, atol=1e-3)
+
+
+def test_an_adapted_backbone_compiles_to_one_graph(tiny_sam):
+    adapters = {"dsga": {"type": "DSGA", "zero_init": False}, "lora": {"type": "LoRA"}}
+    backbone = SAMPyramid(weights=tiny_sam, adapters=adapters, precision="float32").eval()
+    pixels = torch.randn(1, 3, 64, 64)
+    compiled = torch.compile(backbone, backend="eager", fullgraph=True)
+    assert torch.allclose(compiled(pixels)[-1], backbone(pixels)[-1], atol=1e-4)
 
 
 def test_mmengine_can_trace_a_backbone_that_has_run(tiny_sam):

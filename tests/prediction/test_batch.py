@@ -125,7 +125,7 @@ def test_only_changed_images_and_missing_files_are_done_again(photos, out):
 def test_two_models_or_scales_never_mix(photos, out, identity, scale):
     predict_images(Threshold(), [photos], out, labelme=True)
     before = contents(out)
-    with pytest.raises(UserError, match="another model or scale"):
+    with pytest.raises(UserError, match="another model, scale or precision"):
         predict_images(Threshold(identity=identity), [photos / "1.png"], out, scale=scale)
     assert contents(out) == before
     with pytest.raises(KeyboardInterrupt):

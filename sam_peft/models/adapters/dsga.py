@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sam_peft.models.adapters.protocol import Adapter, zeroed
+from sam_peft.models.sam.products import is_recording
 from sam_peft.registry import MODELS
 
 _ROWS = 512  # rows of the similarity matrix that exist at one time
@@ -15,7 +16,7 @@ _ROWS = 512  # rows of the similarity matrix that exist at one time
 
 def _on_plain_cpu(tensor: Tensor) -> bool:
     """Whether its values can be read at no cost: on no other device, and in no recorded graph."""
-    return tensor.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return tensor.is_cpu and not is_recording()
 
 
 def _take_largest(values: Tensor, count: int) -> Tensor:

@@ -89,7 +89,8 @@ class InstanceHead(nn.Module):
         tokens, features = self.decoder(embedding, self.decoder.embed_points(points, (h, w)))
         logits = self.gain * apply_kernels(self.decoder.kernel(tokens), features)[:, 0]
         if self.detail_kernel is not None and detail is not None:
-            detail = torch.cat([detail, _offset_maps(points, 4 * h, 4 * w)], 1)
+            maps = detail, _offset_maps(points, 4 * h, 4 * w)
+            detail = torch.cat([one.to(features.dtype) for one in maps], 1)
             logits = logits + apply_kernels(self.detail_kernel(tokens[:, 1]), detail)[:, 0]
         # The sigmoid of this is close to SAM's predicted IoU, and is bounded.
         return logits, 4 * (self.decoder.quality(tokens) - 0.5)

@@ -11,6 +11,12 @@ from sam_peft.errors import UserError
 from sam_peft.registry import MODELS
 
 
+def _distances(mask: np.ndarray) -> np.ndarray:
+    """OpenCV's last digits depend on where the array lies, so that a seed would not fix a run."""
+    rough = cv2.distanceTransform(mask, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+    return np.sqrt(np.rint(rough * rough))
+
+
 def signed_distances(masks: Tensor) -> Tensor:
     """Distance to each mask's outline, negative inside, over the diagonal: (N, H, W).
 
@@ -19,9 +25,7 @@ def signed_distances(masks: Tensor) -> Tensor:
     distances = np.zeros(masks.shape, np.float32)
     for distance, mask in zip(distances, masks.to("cpu", torch.uint8).numpy(), strict=True):
         if 0 < np.count_nonzero(mask) < mask.size:
-            outside = cv2.distanceTransform(1 - mask, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-            inside = cv2.distanceTransform(mask, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-            distance[:] = outside - (inside - mask)
+            distance[:] = _distances(1 - mask) - (_distances(mask) - mask)
     return torch.from_numpy(distances / np.float32(np.hypot(*masks.shape[1:]))).to(masks.device)
 
 

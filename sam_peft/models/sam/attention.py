@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sam_peft.models.sam.products import PreparedLinear
+from sam_peft.models.sam.products import PreparedLinear, is_recording
 
 # Attention weights made at once on a CPU: few enough to stay in its cache.
 _CHUNK = 1 << 20
@@ -19,7 +19,7 @@ def _offset_table(table: Tensor, size: int) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """softmax(query key^T) value, for (groups, tokens, channels)."""
-    if query.device.type == "cuda" or torch.compiler.is_exporting():
+    if query.device.type == "cuda" or torch.compiler.is_compiling():
         return F.scaled_dot_product_attention(query[None], key[None], value[None], scale=1.0)[0]
     # PyTorch's fused CPU kernel needs values as wide as the keys, and is slower than this.
     tokens = query.shape[1]
@@ -31,7 +31,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int) -> Tensor:
     parts = query.split(rows, 1)
-    if len(parts) == 1 or torch.is_grad_enabled() or torch.jit.is_tracing():
+    if len(parts) == 1 or torch.is_grad_enabled() or is_recording():
         return _join([(part @ key.mT).softmax(-1) @ value for part in parts], 1)
     # One head's keys and values meet many parts, so it pays to prepare them as weights.
     logits, mix = (PreparedLinear(x, None, query.dtype) for x in (key[0], value[0].T))

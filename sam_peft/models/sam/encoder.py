@@ -15,7 +15,7 @@ from sam_peft.models.sam.attention import grid_attention, window_attention
 from sam_peft.models.sam.memory import keep_freed_pages
 from sam_peft.models.sam.norm import fuse_norms
 from sam_peft.models.sam.precision import INTEGERS
-from sam_peft.models.sam.products import PreparedLinear, product_dtype
+from sam_peft.models.sam.products import PreparedLinear, is_recording, product_dtype
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
 
@@ -83,7 +83,7 @@ class SAMBackbone(nn.Module):
         first_global = [i for i, block in enumerate(blocks) if not block.window_size][:1]
         self.out_indices = tuple(first_global if out_indices is None else out_indices)
         self.with_cp = with_cp
-        self._prepared: dict[nn.Linear, tuple[object, PreparedLinear]] = {}
+        self._prepared: dict[tuple[nn.Linear, bool], PreparedLinear] = {}
 
         self.adapters = nn.ModuleDict()
         self._hooks: dict[tuple[int, str], list[nn.Module]] = {}
@@ -150,14 +150,14 @@ class SAMBackbone(nn.Module):
         return hook("output", tokens, entered)
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        if layer.weight.requires_grad or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if layer.weight.requires_grad or is_recording():
             return layer(x)
         # Training through integers loses accuracy that predicting through them does not.
-        dtype, integers = product_dtype(x), INTEGERS.get() and not torch.is_grad_enabled()
-        kind, prepared = self._prepared.get(layer, (None, None))
-        if prepared is None or kind != (x.device, dtype, integers):
+        integers = INTEGERS.get() and not (self.training or torch.is_grad_enabled())
+        prepared, dtype = self._prepared.get((layer, integers)), product_dtype(x)
+        if prepared is None or (prepared.dtype, prepared.device) != (dtype, x.device):
             prepared = PreparedLinear(layer.weight, layer.bias, dtype, not self.with_cp, integers)
-            self._prepared[layer] = (x.device, dtype, integers), prepared
+            self._prepared[layer, integers] = prepared
         return prepared(x)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -19,6 +19,11 @@ ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and all(
 _ROWS = 196  # the batch for which that layout is chosen; it serves any other as well
 
 
+def is_recording() -> bool:
+    """Whether a graph is being compiled, exported or traced, and so wants plain operations."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def product_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
@@ -39,7 +44,7 @@ class PreparedLinear:
         pack: bool = True,
         integers: bool = False,
     ) -> None:
-        self.weight, self.dtype, self.integers = weight, dtype, integers
+        self.weight, self.device, self.dtype, self.integers = weight, weight.device, dtype, integers
         self.packed = (pack and ONEDNN and weight.is_cpu) and (
             dtype == torch.float32
             or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())

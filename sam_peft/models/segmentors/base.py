@@ -91,7 +91,7 @@ class Segmentor(BaseModel):
         """
         return []
 
-    def autocast(self) -> AbstractContextManager[None]:
+    def autocast(self) -> AbstractContextManager:
         return autocast(self.working_scale.device, self.precision)
 
     def loss(self, pixels: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
