@@ -19,4 +19,5 @@ model = dict(
     second_look=(0.85, 1.3),
     glance=0.8,
     specks=0.5,
+    consensus=0.15,
 )

@@ -2,5 +2,7 @@
 _base_ = ["../dsga_lora.py"]
 
 model = dict(
-    instance_head=dict(sampler=dict(_delete_=True, type="GridPrompts")), threshold_range=(0.3, 0.9)
+    instance_head=dict(sampler=dict(_delete_=True, type="GridPrompts")),
+    threshold_range=(0.3, 0.9),
+    consensus=0,
 )

@@ -1,7 +1,7 @@
 """The working scale: how images are resized, measured from the training labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -19,7 +19,7 @@ class WorkingScale:
 
     `size` is the typical object's root area in the training images' own pixels. `smallest` and
     `largest` are the extremes of that figure over single images. `frame` is the typical training
-    image's root area.
+    image's root area. By chance, the median log size of n objects strays up to `spread` / sqrt(n).
     """
 
     factor: float = 1.0
@@ -28,11 +28,21 @@ class WorkingScale:
     smallest: float = 32.0
     largest: float = 32.0
     frame: float = 1024.0
+    spread: float = 0.0
 
     @property
     def working_size(self) -> float:
         """The typical object's root area, once its image is resized."""
         return self.size * (self.side / self.frame if self.side else self.factor)
+
+    def size_of(self, areas: Sequence[int], scale: float = 1.0) -> float:
+        """The typical root area in an image whose objects have `areas`.
+
+        The median of a few unlike objects says little of the distance from which they were taken.
+        So if chance explains it, the size is that which is expected of an image that needs `scale`.
+        """
+        own, expected = typical_size(areas), self.size / scale
+        return own if abs(np.log(own / expected)) * len(areas) ** 0.5 > self.spread else expected
 
     def is_usual(self, size: float) -> bool:
         """Whether an image whose objects have this root area is like some training image."""
@@ -40,7 +50,7 @@ class WorkingScale:
 
     def to_typical(self, record: Record) -> float:
         """The enlargement that gives an image's objects the size that is typical of all images."""
-        own = typical_size([instance.mask.area for instance in record.instances])
+        own = self.size_of([instance.mask.area for instance in record.instances])
         return float(np.clip(self.size / own, 0.15, 2))
 
     def zoom(self, shape: Sequence[int]) -> np.ndarray:
@@ -61,6 +71,13 @@ def check_scale(scale: float | None) -> None:
 
 def typical_size(areas: Sequence[int]) -> float:
     return float(np.sqrt(np.median(areas)))
+
+
+def _deviation(areas: Sequence[Sequence[int]]) -> float:
+    """The standard deviation of the log root area within an image, unmoved by a few outliers."""
+    logs = [np.log(image) / 2 for image in areas if len(image) > 1]
+    offsets = [(one - one.mean()) * np.sqrt(len(one) / (len(one) - 1)) for one in logs]
+    return 1.48 * float(np.median(np.abs(np.concatenate(offsets)))) if offsets else 0.0
 
 
 def _region_size(records: Sequence[Record]) -> float:
@@ -91,11 +108,13 @@ def measure_scale(
     max_factor: float = 2.0,
     side: int | None = None,
     fine_size: float = 0.0,
+    standard_errors: float = 0.0,
 ) -> WorkingScale:
     """The scale at which a typical object, or a region's typical part, has the given root area.
 
     Objects that are thin, or large in their frame, get a root area of up to `fine_size`.
-    A typical image is never made smaller than a `crop`, which would save nothing.
+    A typical image is never made smaller than a `crop`, which would save nothing. An image's
+    objects count as larger or smaller than others' if their median is `standard_errors` away.
 
     Where the whole of a typical image then about fits one `crop`, and its regions stand against a
     background, as organs do, the frame is what stays the same: each image is resized to the crop.
@@ -105,10 +124,12 @@ def measure_scale(
     if legend.task == "objects":
         areas = [[instance.mask.area for instance in record.instances] for record in records]
         size = typical_size([area for image in areas for area in image])
-        sizes = [typical_size(image) for image in areas if image]
         fine = min(fine_size / size, _fine_factor(records, frame))
         factor = min(max_factor, max(object_size / size, fine, crop / frame))
-        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame)
+        spread = standard_errors * 1.25 * _deviation(areas)  # a median errs more than a mean
+        scale = WorkingScale(factor, side or 0, size, frame=frame, spread=spread)
+        sizes = [scale.size_of(image) for image in areas if image]
+        return replace(scale, smallest=min(sizes), largest=max(sizes))
     size = _region_size(records)
     factor = min(max_factor, max(region_size / size, crop / frame))
     framed = legend.background is not None and factor * frame <= 1.5 * crop

@@ -9,13 +9,12 @@ import numpy as np
 from sam_peft.datasets.scale import WorkingScale, typical_size
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend
-from sam_peft.formats.shapes import union
 from sam_peft.inference.maps import as_bytes, probability, region_logits, to_regions, unpadded
 from sam_peft.inference.result import Result
 from sam_peft.inference.specks import doubt_specks
 from sam_peft.inference.tiling import Encode, Tiling
+from sam_peft.models.heads.consensus import Sighting, join_sightings
 from sam_peft.models.heads.prompts import Sampler, sample_prompts
-from sam_peft.models.heads.suppression import group_pieces
 from sam_peft.models.heads.windows import Decode, Features, decode_points, to_mask
 from sam_peft.models.sam.decoder import STRIDE
 
@@ -39,6 +38,7 @@ class ObjectStage:
     second_look: Sequence[float] | None
     glance: float = 1.0
     speck_share: float = 0.0
+    consensus: float = 0.0
 
 
 @dataclass
@@ -79,20 +79,21 @@ class Finder:
         trained, usual = self.scale, self.objects.second_look
         if trained.side:
             return self._look(image, scale)
-        asked = used = 1 if scale is None else scale
+        asked = expected = used = 1 if scale is None else scale
         if usual and trained.largest > _VARIED * trained.smallest:
             used *= self.objects.glance
         result = self._look(image, used)
-        if usual and scale is None:
-            result, used = self._in_training_frame(image, result, usual[0]) or (result, used)
+        if usual and scale is None and (framed := self._in_training_frame(image, result, usual[0])):
+            result, used = framed
+            expected = used
         if not _likely(result):
             return result
-        size = typical_size(_likely(result))
+        size = trained.size_of(_likely(result), expected)
         if usual and not usual[0] < size * used / trained.size < usual[1]:
             result = self._look_again(
                 image, np.clip(trained.size / size, used / 8, used * 2), result
             )
-            size = typical_size(_likely(result) or [round(size**2)])
+            size = trained.size_of(areas, expected) if (areas := _likely(result)) else size
         if not trained.is_usual(size * asked):
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result
@@ -144,7 +145,7 @@ class Finder:
         size = self.scale.size * self.scale.zoom(shape).mean()
         points, heights = sample_prompts(stage.sampler, maps, classes, size)
 
-        whole, pieces, windows = [], [], []
+        sightings = []
         for decoded in decode_points(stage.decode, Features(*features), points, stage.windows):
             score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
             if score < min(_CANDIDATE, stage.threshold):
@@ -152,17 +153,10 @@ class Finder:
             if not (mask := to_mask(decoded, zoom, shape)).area:
                 continue
             found = Instance(mask, _vote(mask, chances, zoom), score)
-            if decoded.cut:
-                pieces.append(found)
-                windows.append(tuple(np.divide(decoded.window, zoom * 2).round().astype(int)))
-            else:
-                whole.append(found)
-        for group in group_pieces(pieces, windows):
-            best = max((pieces[index] for index in group), key=lambda piece: piece.score)
-            whole.append(replace(best, mask=union([pieces[index].mask for index in group], shape)))
-
-        whole.sort(key=lambda instance: -instance.score)
-        return Result(self.legend, shape, stage.suppression(whole), as_bytes(chances.max(2)))
+            window = np.divide(decoded.window, zoom * 2).round().astype(int)
+            sightings.append(Sighting(found, tuple(window.tolist()), bool(decoded.cut)))
+        objects = stage.suppression(join_sightings(sightings, stage.consensus))
+        return Result(self.legend, shape, objects, as_bytes(chances.max(2)))
 
 
 def _likely_objects(result: Result) -> list[Instance]:

@@ -81,13 +81,9 @@ def export(adapter_path: str | Path, out: str | Path, weights: str | None = None
         sampler: Any = stage.sampler
         if type(sampler).__name__ not in SAMPLERS:
             raise UserError(f"{adapter_path}: only {' and '.join(SAMPLERS)} are exported.")
-        settings["objects"] = {
+        settings["objects"] = {k: v for k, v in vars(stage).items() if k != "decode"} | {
             "sampler": [type(sampler).__name__, asdict(sampler)],
             "suppression": vars(stage.suppression),
-            **{
-                name: getattr(stage, name)
-                for name in ("windows", "threshold", "second_look", "glance", "speck_share")
-            },
         }
         dim, free = model.backbone.embedding_dim, dict.fromkeys((0, 2, 3), Dim.DYNAMIC)
         inputs = {

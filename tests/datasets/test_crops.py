@@ -83,6 +83,25 @@ def test_thin_and_large_objects_keep_more_detail(height, width, frame, factor):
     assert measure_scale(records, OBJECTS, fine_size=48).factor == pytest.approx(factor)
 
 
+@pytest.mark.parametrize("nearer", [1, 3])
+def test_images_differ_in_size_only_beyond_chance(nearer):
+    rng = np.random.default_rng(0)
+    sides = np.exp(rng.normal(np.log(40), 0.4, (12, 9)))
+    sides[0] *= nearer
+    records = [record(*image.round().astype(int)) for image in sides]
+    plain, wary = (measure_scale(records, OBJECTS, standard_errors=n) for n in (0, 3))
+    assert wary.spread == pytest.approx(3 * 1.25 * 0.4, rel=0.15)
+    assert plain.smallest < 0.9 * plain.size
+    assert wary.smallest == wary.size
+    assert wary.to_typical(records[0]) == pytest.approx(1 / nearer, rel=0.15)
+    assert [wary.to_typical(one) for one in records[1:]] == [1] * 11
+    assert wary.size_of([75**2] * 9, scale=0.5) == 2 * wary.size
+
+
+def test_single_objects_show_no_spread():
+    assert measure_scale([record(20), record(90)], OBJECTS, standard_errors=3).spread == 0
+
+
 def test_shots_are_seeded_nested_and_cover_the_classes():
     records = [record(side) for side in range(1, 9)] + [record(), record(9, label=1)]
 

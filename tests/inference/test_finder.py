@@ -34,7 +34,7 @@ def decode(embedding, detail, points):
     return logits, torch.full((len(points),), 3.0)
 
 
-def model(image, seen=None, largest=30, speck_share=0):
+def model(image, seen=None, largest=30, speck_share=0, spread=0):
     """`seen` collects the tiles that are encoded."""
 
     def watched(tiles):
@@ -43,8 +43,8 @@ def model(image, seen=None, largest=30, speck_share=0):
         return encode(tiles)
 
     stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
-    stage.speck_share = speck_share
-    scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500)
+    stage.speck_share, stage.consensus = speck_share, 0.15
+    scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500, spread=spread)
     return Finder(Legend("objects", ("red", "blue")), scale, Tiling(), watched, stage).segment(
         image
     )
@@ -126,6 +126,15 @@ def test_the_first_look_is_coarser_where_the_training_images_vary(largest, tiles
     seen = []
     assert_found_whole_and_once(model(image, seen, largest), masks)
     assert len(seen) == tiles
+
+
+@pytest.mark.parametrize("spread, count, again", [(0, 2, True), (1, 2, False), (1, 9, True)])
+def test_a_few_large_objects_get_no_second_look_where_sizes_vary_anyway(spread, count, again):
+    discs = [(80 + 130 * (i % 3), 80 + 130 * (i // 3), 28) for i in range(count)]
+    (image, masks), seen = scene((432, 432), discs), []
+    result = model(image, seen, spread=spread)
+    assert_found_whole_and_once(result, masks)
+    assert (len(seen) > 4) == (result.suggested_scale is not None) == again
 
 
 def test_an_image_with_no_find_is_more_doubtful_than_one_with_sure_finds():

@@ -3,10 +3,9 @@ import pytest
 
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance
-from sam_peft.formats.shapes import union
 from sam_peft.models.heads import prompts
 from sam_peft.models.heads.instance import InstanceHead
-from sam_peft.models.heads.suppression import MaskSuppression, group_pieces, touching_pairs
+from sam_peft.models.heads.suppression import MaskSuppression, touching_pairs
 from sam_peft.models.heads.windows import Decoded, to_mask
 from sam_peft.models.sam.weights import SAMWeights
 
@@ -59,17 +58,6 @@ def test_the_sweep_finds_every_overlapping_pair():
     masks = [box(*corner, *(corner + rng.integers(1, 60, 2))) for corner in corners]
     pairs = [(i, j) for i in range(80) for j in range(i + 1, 80) if masks[i].overlap(masks[j])]
     assert touching_pairs(masks) == pairs
-
-
-def test_pieces_join_only_where_they_agree():
-    windows = [(0, 0, 100, 100), (50, 0, 150, 100), (120, 0, 220, 100), (30, 0, 130, 100)]
-    pieces = [box(10, 40, 100, 50), box(50, 40, 150, 50), box(120, 40, 200, 50)]
-    crossing = box(70, 0, 80, 100)
-    groups = group_pieces(list(map(Instance, [*pieces, crossing])), windows)
-    assert [group.tolist() for group in groups] == [[0, 1, 2], [3]]
-    groups = group_pieces(list(map(Instance, pieces, [0, 0, 1])), windows)
-    assert [group.tolist() for group in groups] == [[0, 1], [2]]
-    assert np.array_equal(union(pieces, pieces[0].shape), box(10, 40, 200, 50))
 
 
 @pytest.mark.parametrize("zoom", [0.25, 1, 2])

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sam_peft.formats.mask import Mask
-from sam_peft.models.heads.suppression import Box
 from sam_peft.models.sam.decoder import STRIDE
 from sam_peft.models.sam.encoder import PATCH
 
+Box = tuple[int, int, int, int]
 # As `InstanceHead.forward`: windows of the embedding and the detail, and a point in each.
 Decode = Callable[[Tensor, Tensor | None, Tensor], Sequence[Tensor]]
 

@@ -33,6 +33,7 @@ class AdaptedSAM(Segmentor):
             second look is then likely, and the first need not be as fine.
         specks: A find is doubted if its area is under this share of the smallest labelled
             object's, each taken relative to the others in its image.
+        consensus: How much a score gains where several prompts give one mask; see `join_sightings`.
     """
 
     score_threshold: Tensor
@@ -50,6 +51,7 @@ class AdaptedSAM(Segmentor):
         second_look: tuple[float, float] | None = None,
         glance: float = 1.0,
         specks: float = 0.0,
+        consensus: float = 0.0,
         **base: Any,
     ) -> None:
         super().__init__(backbone, **base)
@@ -68,7 +70,7 @@ class AdaptedSAM(Segmentor):
         self.fusion = build_part(fusion, **widths) if fusion else None
         self.threshold_range, self.second_look, self.glance = threshold_range, second_look, glance
         self.register_buffer("score_threshold", torch.tensor(score_threshold))
-        self.specks = specks
+        self.specks, self.consensus = specks, consensus
         self.register_buffer("speck_share", torch.zeros(()))
 
     def prepare(self, dataset: Any) -> None:
@@ -114,7 +116,8 @@ class AdaptedSAM(Segmentor):
         if head is not None:
             parts = head, head.sampler, head.suppression, head.windows_for(self.scale.working_size)
             threshold, speck_share = self.score_threshold.item(), self.speck_share.item()
-            objects = ObjectStage(*parts, threshold, self.second_look, self.glance, speck_share)
+            looks = self.second_look, self.glance
+            objects = ObjectStage(*parts, threshold, *looks, speck_share, self.consensus)
         return Finder(self.legend, self.scale, self.tiling, self.encode_tiles, objects)
 
     def _segment(self, image: np.ndarray, scale: float | None) -> Result:

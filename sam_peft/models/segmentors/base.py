@@ -39,6 +39,7 @@ class Segmentor(BaseModel):
 
     data_preprocessor: SAMPreprocessor
     working_scale: Tensor
+    size_spread: Tensor
     base_identity: Tensor
 
     def __init__(
@@ -55,7 +56,8 @@ class Segmentor(BaseModel):
         self.backbone = build_part(backbone)
         self.legend = legend_from(legend)
         self._tiling, self.precision = Tiling(**tiling or {}), precision
-        self.register_buffer("working_scale", torch.tensor(astuple(WorkingScale())))
+        self.register_buffer("working_scale", torch.tensor(astuple(WorkingScale())[:-1]))
+        self.register_buffer("size_spread", torch.zeros(()))
         leave_out_frozen(self, self.backbone.weights)
 
     @property
@@ -68,7 +70,15 @@ class Segmentor(BaseModel):
 
     @property
     def scale(self) -> WorkingScale:
-        return WorkingScale(*self.working_scale.tolist())
+        return WorkingScale(*self.working_scale.tolist(), self.size_spread.item())
+
+    def keep_scale(self, scale: WorkingScale) -> None:
+        self.working_scale.copy_(torch.tensor(astuple(scale)[:-1]))
+        self.size_spread.fill_(scale.spread)
+
+    def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
+        state.setdefault(f"{prefix}size_spread", torch.zeros(()))  # optional in format 1
+        super()._load_from_state_dict(state, prefix, *arguments)
 
     def init_weights(self) -> None:
         """Nothing to do: every part is initialised or loaded when it is built."""
@@ -82,7 +92,7 @@ class Segmentor(BaseModel):
                 f"the config says {self.legend.task} of {', '.join(self.legend.classes)}."
             )
         self.legend = theirs
-        self.working_scale.copy_(torch.tensor(astuple(dataset.scale)))
+        self.keep_scale(dataset.scale)
 
     def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> list[Result]:
         """Set thresholds from training images (RGB) and their labels, after the last step.

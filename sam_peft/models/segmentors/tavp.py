@@ -1,7 +1,6 @@
 """The model of the TAVP paper: a support set says what to segment in a query."""
 
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from dataclasses import astuple
 from functools import partial
 from typing import Any, TypeVar
 
@@ -121,7 +120,7 @@ class TAVP(Segmentor):
     ) -> None:
         """From now on segment the classes of `legend`, as `images` show them."""
         self._keep(self.encode_support(images, legend, scale))
-        self.working_scale.copy_(torch.tensor(astuple(scale)))
+        self.keep_scale(scale)
         self.legend = legend
 
     @torch.no_grad()
