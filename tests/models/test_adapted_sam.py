@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import sam_peft
+from sam_peft.datasets.scale import measure_scale
 from sam_peft.engine.configs import Options, load_config
 from sam_peft.engine.runner import build_runner
 from sam_peft.formats.folders import read_data
@@ -65,6 +66,13 @@ def test_the_file_holds_the_size_of_a_speck(tiny_sam, discs, tmp_path, monkeypat
     areas = [[one.mask.area for one in r.instances] for r in read_data(discs).splits["train"]]
     least = min(min(own) / np.median(own) for own in areas)
     assert sam_peft.load(tmp_path).module.finder().objects.speck_share == pytest.approx(least / 2)
+
+
+def test_the_file_holds_the_spread_of_sizes(model, discs):
+    data = read_data(discs)
+    spread = measure_scale(data.splits["train"], data.legend, standard_errors=2.5).spread
+    assert model.module.scale.spread == pytest.approx(spread)
+    assert spread > 0.1
 
 
 @pytest.mark.parametrize("zoom", [0.5, 2, 6])
