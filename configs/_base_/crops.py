@@ -7,7 +7,7 @@ train_dataloader = dict(
         type="FewShotDataset",
         data_root=None,
         split="train",
-        scale=dict(crop=224, object_size=28, fine_size=48, standard_errors=2.5),
+        scale=dict(crop=224, object_size=28),
         pipeline=[
             dict(
                 type="Mosaic",

@@ -1,7 +1,7 @@
 """The working scale: how images are resized, measured from the training labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -11,6 +11,7 @@ from sam_peft.formats.records import Legend, Record
 
 PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
 _THICKNESS, _FRAME = 18, 512  # pixels that an object's width and an image's root area should have
+_CHANCE = 1 / 1.5, 2.5  # the most that chance is let explain; too small a scale loses objects
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class WorkingScale:
         """The typical object's root area, once its image is resized."""
         return self.size * (self.side / self.frame if self.side else self.factor)
 
+    @property
+    def varies(self) -> bool:
+        """Whether training images differ twofold in size, on top of what a few objects stray."""
+        return bool(self.largest > 2 * self.smallest * np.exp(self.spread / 2))
+
     def size_of(self, areas: Sequence[int], scale: float = 1.0) -> float:
         """The typical root area in an image whose objects have `areas`.
 
@@ -42,7 +48,9 @@ class WorkingScale:
         So if chance explains it, the size is that which is expected of an image that needs `scale`.
         """
         own, expected = typical_size(areas), self.size / scale
-        return own if abs(np.log(own / expected)) * len(areas) ** 0.5 > self.spread else expected
+        stray = np.log(own / expected)
+        by_chance = abs(stray) * len(areas) ** 0.5 < self.spread
+        return expected if by_chance and _CHANCE[0] < own / expected < _CHANCE[1] else own
 
     def is_usual(self, size: float) -> bool:
         """Whether an image whose objects have this root area is like some training image."""
@@ -124,12 +132,11 @@ def measure_scale(
     if legend.task == "objects":
         areas = [[instance.mask.area for instance in record.instances] for record in records]
         size = typical_size([area for image in areas for area in image])
+        sizes = [typical_size(image) for image in areas if image]
         fine = min(fine_size / size, _fine_factor(records, frame))
         factor = min(max_factor, max(object_size / size, fine, crop / frame))
         spread = standard_errors * 1.25 * _deviation(areas)  # a median errs more than a mean
-        scale = WorkingScale(factor, side or 0, size, frame=frame, spread=spread)
-        sizes = [scale.size_of(image) for image in areas if image]
-        return replace(scale, smallest=min(sizes), largest=max(sizes))
+        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame, spread)
     size = _region_size(records)
     factor = min(max_factor, max(region_size / size, crop / frame))
     framed = legend.background is not None and factor * frame <= 1.5 * crop

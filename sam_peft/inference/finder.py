@@ -21,9 +21,8 @@ from sam_peft.models.sam.decoder import STRIDE
 _CANDIDATE, _LIKELY = 0.25, 0.5  # scores
 _MOST_PIXELS_AGAIN = 2e8  # a larger second look would take gigabytes that nobody asked for
 _OTHER_FRAME = 2.2  # beyond this ratio of sides, an image may be a resized copy of its kind
-
+_SAME_FRAME = 1.4  # beyond this one, objects of another size are not put down to chance
 _MANY = 10
-_VARIED = 2  # training images whose objects' sizes differ by more were taken from other distances
 
 
 @dataclass
@@ -79,34 +78,37 @@ class Finder:
         trained, usual = self.scale, self.objects.second_look
         if trained.side:
             return self._look(image, scale)
-        asked = expected = used = 1 if scale is None else scale
-        if usual and trained.largest > _VARIED * trained.smallest:
+        asked = used = 1 if scale is None else scale
+        if usual and trained.varies:
             used *= self.objects.glance
         result = self._look(image, used)
-        if usual and scale is None and (framed := self._in_training_frame(image, result, usual[0])):
-            result, used = framed
-            expected = used
-        if not _likely(result):
+        framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
+        if usual and scale is None:
+            framed = self._in_training_frame(image, framing, result, usual[0])
+            result, used = (framed, framing) if framed else (result, used)
+        if not (areas := _likely(result)):
             return result
-        size = trained.size_of(_likely(result), expected)
-        if usual and not usual[0] < size * used / trained.size < usual[1]:
+        if scale is None and not 1 / _SAME_FRAME < framing < _SAME_FRAME:
+            trained = replace(trained, spread=0)
+        size = trained.size_of(areas, asked)
+        ratios = np.array([size, typical_size(areas)]) * used / trained.size
+        if usual and not any(usual[0] < ratio < usual[1] for ratio in ratios):
             result = self._look_again(
                 image, np.clip(trained.size / size, used / 8, used * 2), result
             )
-            size = trained.size_of(areas, expected) if (areas := _likely(result)) else size
+            size = trained.size_of(_likely(result) or areas, asked)
         if not trained.is_usual(size * asked):
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result
 
     def _in_training_frame(
-        self, image: np.ndarray, first: Result, least: float
-    ) -> tuple[Result, float] | None:
-        """A look with the image resized to the training images' sides, and its scale, if better.
+        self, image: np.ndarray, framing: float, first: Result, least: float
+    ) -> Result | None:
+        """A look at the scale `framing`, which gives the training images' sides, if it is better.
 
         Other sides mean a wider or narrower view, or another resolution: see which finds more.
         """
         trained, areas = self.scale, _likely(first)
-        framing = min(8, trained.frame / np.sqrt(image.shape[0] * image.shape[1]))
         if 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
             return None
         # A look at a larger scale is dear, and needless if the first found many typical objects.
@@ -116,7 +118,7 @@ class Finder:
         found = _likely(other)
         if len(found) < 3 or sum(found) <= 2 * sum(areas):
             return None
-        return (other, framing) if trained.is_usual(typical_size(found) * framing) else None
+        return other if trained.is_usual(typical_size(found) * framing) else None
 
     def _look_again(self, image: np.ndarray, scale: float, first: Result) -> Result:
         """The objects at `scale`, and the surest of `first` that are too small to show there."""

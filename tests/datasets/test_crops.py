@@ -7,7 +7,7 @@ import pytest
 
 import sam_peft.plugin  # noqa: F401
 from sam_peft.datasets.few_shot import DrawSampler, FewShotDataset, choose_shots
-from sam_peft.datasets.scale import measure_scale
+from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.datasets.warping import warp_record
 from sam_peft.errors import UserError
 from sam_peft.formats.mask import Mask
@@ -83,7 +83,7 @@ def test_thin_and_large_objects_keep_more_detail(height, width, frame, factor):
     assert measure_scale(records, OBJECTS, fine_size=48).factor == pytest.approx(factor)
 
 
-@pytest.mark.parametrize("nearer", [1, 3])
+@pytest.mark.parametrize("nearer", [1, 4])
 def test_images_differ_in_size_only_beyond_chance(nearer):
     rng = np.random.default_rng(0)
     sides = np.exp(rng.normal(np.log(40), 0.4, (12, 9)))
@@ -91,11 +91,16 @@ def test_images_differ_in_size_only_beyond_chance(nearer):
     records = [record(*image.round().astype(int)) for image in sides]
     plain, wary = (measure_scale(records, OBJECTS, standard_errors=n) for n in (0, 3))
     assert wary.spread == pytest.approx(3 * 1.25 * 0.4, rel=0.15)
-    assert plain.smallest < 0.9 * plain.size
-    assert wary.smallest == wary.size
+    assert max(plain.to_typical(one) for one in records) > 1.1
+    assert wary.varies == (nearer > 1)
     assert wary.to_typical(records[0]) == pytest.approx(1 / nearer, rel=0.15)
     assert [wary.to_typical(one) for one in records[1:]] == [1] * 11
     assert wary.size_of([75**2] * 9, scale=0.5) == 2 * wary.size
+
+
+@pytest.mark.parametrize("side, size", [(20, 20), (30, 40), (90, 40), (120, 120)])
+def test_chance_explains_only_so_much_however_sizes_vary(side, size):
+    assert WorkingScale(size=40, spread=9).size_of([side**2]) == size
 
 
 def test_single_objects_show_no_spread():

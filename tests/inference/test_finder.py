@@ -34,7 +34,7 @@ def decode(embedding, detail, points):
     return logits, torch.full((len(points),), 3.0)
 
 
-def model(image, seen=None, largest=30, speck_share=0, spread=0):
+def model(image, seen=None, largest=30, speck_share=0, spread=0, scale=None, consensus=0.15):
     """`seen` collects the tiles that are encoded."""
 
     def watched(tiles):
@@ -43,11 +43,10 @@ def model(image, seen=None, largest=30, speck_share=0, spread=0):
         return encode(tiles)
 
     stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
-    stage.speck_share, stage.consensus = speck_share, 0.15
-    scale = WorkingScale(size=28, smallest=25, largest=largest, frame=500, spread=spread)
-    return Finder(Legend("objects", ("red", "blue")), scale, Tiling(), watched, stage).segment(
-        image
-    )
+    stage.speck_share, stage.consensus = speck_share, consensus
+    trained = WorkingScale(size=28, smallest=25, largest=largest, frame=500, spread=spread)
+    finder = Finder(Legend("objects", ("red", "blue")), trained, Tiling(), watched, stage)
+    return finder.segment(image, scale)
 
 
 def scene(shape, discs):
@@ -135,6 +134,31 @@ def test_a_few_large_objects_get_no_second_look_where_sizes_vary_anyway(spread, 
     result = model(image, seen, spread=spread)
     assert_found_whole_and_once(result, masks)
     assert (len(seen) > 4) == (result.suggested_scale is not None) == again
+
+
+@pytest.mark.parametrize("side, scale, tiles", [(250, None, 13), (250, 2, 9), (100, None, 10)])
+def test_a_shrunken_image_keeps_its_small_objects_where_sizes_vary(side, scale, tiles):
+    discs = [(80 + 110 * i, y, radius) for i in range(4) for y, radius in ((120, 10), (350, 20))]
+    small = cv2.resize(scene((500, 500), discs)[0], (side, side), interpolation=cv2.INTER_AREA)
+    seen = []
+    assert model(small, seen, spread=3, scale=scale).count == len(discs)
+    assert len(seen) <= tiles
+
+
+def test_a_glance_that_shows_typical_objects_is_not_repeated():
+    (image, masks), seen = scene((540, 540), [(60 + 100 * x, 250, 19) for x in range(5)]), []
+    assert_found_whole_and_once(model(image, seen, largest=200, spread=1), masks)
+    assert len(seen) == 4
+
+
+def test_an_object_gains_score_from_each_peak_that_finds_it():
+    image, _ = scene((224, 224), [(40, 40, 14), (120, 150, 14), (144, 150, 14)])
+    plain, voted = (
+        sorted(model(image, spread=3, scale=1, consensus=power).instances, key=lambda x: x.mask.x)
+        for power in (0, 1)
+    )
+    assert voted[0].score == plain[0].score
+    assert 1 - voted[1].score == pytest.approx((1 - plain[1].score) / 2, rel=0.05)
 
 
 def test_an_image_with_no_find_is_more_doubtful_than_one_with_sure_finds():

@@ -49,5 +49,28 @@ def test_prompts_that_agree_outrank_a_part_that_scores_more_than_any_of_them():
     assert join_sightings([*whole, part], 0) == [one.found for one in (part, *whole)]
 
 
+def test_a_doubtful_mask_neither_joins_two_whole_objects_nor_trims_a_sure_one():
+    left = sighting((20, 40, 84, 56), (0, 0, 96, 96), 0.9)
+    right = sighting((100, 40, 164, 56), (90, 0, 186, 96), 0.9)
+    both = sighting((20, 40, 164, 56), (0, 0, 224, 224), 0.3)
+    assert join_sightings([left, right, both], 0.15) == [left.found, right.found, both.found]
+    short = sighting((20, 40, 72, 56), (0, 0, 96, 96), 0.3)
+    assert boxes(join_sightings([short, short, left], 0.15)) == [(20, 40, 84, 56)]
+
+
+@pytest.mark.parametrize("cut, count", [(False, 2), (True, 1)])
+def test_whole_masks_must_agree_more_closely_than_cut_ones(cut, count):
+    pair = [sighting((10, 10, 50, 50), cut=cut), sighting((10, 10, 50, 38))]
+    assert len(join_sightings(pair, 0.15)) == count
+
+
+def test_a_chain_of_pieces_gains_only_as_much_as_they_overlap():
+    chain = [
+        sighting((x, 40, x + 60, 50), (x, 0, x + 60, 60), 0.3, cut=True) for x in range(0, 400, 40)
+    ]
+    (found,) = join_sightings(chain, 1)
+    assert (found.mask.box, found.score) == ((0, 40, 420, 50), pytest.approx(1 - 0.7 / 2))
+
+
 def test_no_sightings_give_no_objects():
     assert join_sightings([], 0.15) == []

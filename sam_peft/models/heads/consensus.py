@@ -13,7 +13,7 @@ from sam_peft.formats.shapes import union
 from sam_peft.models.heads.suppression import touching_pairs
 from sam_peft.models.heads.windows import Box
 
-_AGREEMENT = {True: 0.6, False: 0.75}  # the least IoU, by whether either mask is cut
+_WHOLE_IOU, _CUT_IOU = 0.75, 0.6  # at which two masks agree, and if either is cut
 
 
 @dataclass
@@ -28,18 +28,13 @@ class Sighting:
 def join_sightings(sightings: Sequence[Sighting], consensus: float) -> list[Instance]:
     """The objects, best first. Sightings of one object vote on its pixels.
 
-    If n agree, what the best one's score lacks of 1 is divided by n to the power `consensus`.
-    With a `consensus` of 0, only those that a window cut are joined.
+    Where the votes for a pixel add up to n times the best one, what that score lacks of 1 is
+    divided by n to the power `consensus`. If that is 0, only cut sightings are joined.
     """
     objects = [one.found for one in sightings if not (one.cut or consensus)]
     for group in _groups([one for one in sightings if one.cut or consensus]):
-        best = max((one.found for one in group), key=lambda found: found.score)
-        if len(group) == 1:
-            objects.append(best)
-        elif (mask := _majority(group)).area:
-            score = 1 - (1 - best.score) / len(group) ** consensus
-            objects.append(replace(best, mask=mask, score=score))
-    return sorted(objects, key=lambda found: -found.score)
+        objects.append(_vote(group, consensus) if len(group) > 1 else group[0].found)
+    return sorted((one for one in objects if one.mask.area), key=lambda one: -one.score)
 
 
 def _groups(sightings: Sequence[Sighting]) -> list[list[Sighting]]:
@@ -55,23 +50,27 @@ def _groups(sightings: Sequence[Sighting]) -> list[list[Sighting]]:
 
 
 def _agree(a: Sighting, b: Sighting) -> bool:
-    """Whether they have one class, and much the same pixels where both windows looked."""
-    first, second = a.found.mask, b.found.mask
-    if a.found.label != b.found.label or not (shared := first.overlap(second)):
+    """Whether they have one class and much the same pixels, but for those beyond a cut."""
+    if a.found.label != b.found.label or not (shared := a.found.mask.overlap(b.found.mask)):
         return False
-    seen = first.crop[_within(first, b.window)].sum() + second.crop[_within(second, a.window)].sum()
-    return shared > _AGREEMENT[a.cut or b.cut] * (seen - shared)
+    seen = sum(
+        np.count_nonzero(mask.crop[_within(mask, other.window)]) if other.cut else mask.area
+        for mask, other in ((a.found.mask, b), (b.found.mask, a))
+    )
+    return shared > (_CUT_IOU if a.cut or b.cut else _WHOLE_IOU) * (seen - shared)
 
 
-def _majority(group: Sequence[Sighting]) -> Mask:
-    """The pixels that at least half of the windows which hold them give to the object."""
-    masks = [one.found.mask for one in group]
-    whole = union(masks, masks[0].shape)
-    lead = np.zeros(whole.crop.shape, np.int16)
-    for one, mask in zip(group, masks, strict=True):
-        lead[_within(whole, one.window)] -= 1
-        lead[_within(whole, mask.box)][mask.crop] += 2
-    return Mask.from_array(whole.crop & (lead >= 0), whole.x, whole.y, whole.shape)
+def _vote(group: Sequence[Sighting], consensus: float) -> Instance:
+    """A pixel needs half the votes of the windows that hold it. A score is a vote's weight."""
+    best = max((one.found for one in group), key=lambda found: found.score)
+    whole = union([one.found.mask for one in group], best.mask.shape)
+    votes, voters = np.zeros((2, *whole.crop.shape), np.float32)
+    for one in group:
+        mask, weight = one.found.mask, one.found.score / best.score if best.score else 1
+        votes[_within(whole, mask.box)][mask.crop] += weight
+        voters[_within(whole, one.window)] += weight
+    mask = Mask.from_array(whole.crop & (2 * votes >= voters), whole.x, whole.y, whole.shape)
+    return replace(best, mask=mask, score=1 - (1 - best.score) / float(votes.max()) ** consensus)
 
 
 def _within(mask: Mask, box: Box) -> tuple[slice, slice]:

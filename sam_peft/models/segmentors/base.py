@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from sam_peft.models.segmentors.samples import fill_sample
 from sam_peft.registry import build_part
 
 _CUDA_BATCH_PIXELS = 32 * 224**2
+_STORED = "factor", "side", "size", "smallest", "largest", "frame"  # in `working_scale`
 
 
 class Segmentor(BaseModel):
@@ -56,8 +57,9 @@ class Segmentor(BaseModel):
         self.backbone = build_part(backbone)
         self.legend = legend_from(legend)
         self._tiling, self.precision = Tiling(**tiling or {}), precision
-        self.register_buffer("working_scale", torch.tensor(astuple(WorkingScale())[:-1]))
+        self.register_buffer("working_scale", torch.zeros(len(_STORED)))
         self.register_buffer("size_spread", torch.zeros(()))
+        self.keep_scale(WorkingScale())
         leave_out_frozen(self, self.backbone.weights)
 
     @property
@@ -70,10 +72,10 @@ class Segmentor(BaseModel):
 
     @property
     def scale(self) -> WorkingScale:
-        return WorkingScale(*self.working_scale.tolist(), self.size_spread.item())
+        return replace(WorkingScale(*self.working_scale.tolist()), spread=self.size_spread.item())
 
     def keep_scale(self, scale: WorkingScale) -> None:
-        self.working_scale.copy_(torch.tensor(astuple(scale)[:-1]))
+        self.working_scale.copy_(torch.tensor([getattr(scale, name) for name in _STORED]))
         self.size_spread.fill_(scale.spread)
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
