@@ -13,6 +13,7 @@ from sam_peft.models.adapters.protocol import zeroed
 from sam_peft.models.heads.windows import Features, decode_boxes, place_windows
 from sam_peft.models.sam.decoder import STRIDE, SAMDecoder, apply_kernels, token_kernels
 from sam_peft.models.sam.encoder import PATCH
+from sam_peft.models.sam.graphs import replayed
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
 
@@ -95,6 +96,10 @@ class InstanceHead(nn.Module):
         # The sigmoid of this is close to SAM's predicted IoU, and is bounded.
         return logits, 4 * (self.decoder.quality(tokens) - 0.5)
 
+    def decode(self, embedding: Tensor, detail: Tensor | None, points: Tensor) -> Sequence[Tensor]:
+        """`forward`, as the device does it fastest."""
+        return replayed(self, self, embedding, detail, points, multiple=32)
+
     def windows_for(self, size: float) -> tuple[int | None, ...]:
         """The window sides for objects whose typical root area is `size` pixels."""
         *first, last = self.windows
@@ -114,7 +119,7 @@ class InstanceHead(nn.Module):
             valid = sample.valid.cpu().numpy()
             points, masks = self._training_prompts(sample, valid, proposed)
             for members, boxes in _assign(points, masks, windows, features.embedding.shape[:2]):
-                logits, quality = decode_boxes(self, features, points[members], boxes)
+                logits, quality = decode_boxes(self.decode, features, points[members], boxes)
                 logits = F.interpolate(logits[:, None], scale_factor=STRIDE, mode="bilinear")[:, 0]
                 views = [np.s_[top:bottom, left:right] for left, top, right, bottom in boxes]
                 targets = [np.asarray(masks[i])[v] for i, v in zip(members, views, strict=True)]

@@ -101,5 +101,5 @@ class CombinedLoss(nn.Module):
             sizes = means.detach().abs()
             all_reduce(sizes)
             if sizes.sum() > 0:  # equation 15
-                self.factors = self.factors.lerp(sizes / sizes.sum(), 1 - self.momentum)
-        return (means * self.factors).sum()
+                self.factors.lerp_(sizes / sizes.sum(), 1 - self.momentum)
+        return (means * self.factors.clone()).sum()

@@ -150,7 +150,9 @@ class SAMBackbone(nn.Module):
         return hook("output", tokens, entered)
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        if layer.weight.requires_grad or is_recording():
+        # A CUDA graph would outlive the copies of the weights that are kept here.
+        graphed = x.is_cuda and not is_recording() and torch.cuda.is_current_stream_capturing()
+        if layer.weight.requires_grad or is_recording() or graphed:
             return layer(x)
         # Training through integers loses accuracy that predicting through them does not.
         integers = INTEGERS.get() and not (self.training or torch.is_grad_enabled())

@@ -13,6 +13,7 @@ from sam_peft.inference.result import Result
 from sam_peft.inference.specks import least_share
 from sam_peft.models.heads.prompts import sample_prompts
 from sam_peft.models.heads.windows import Features
+from sam_peft.models.sam.graphs import replayed
 from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.registry import MODELS, build_part
 
@@ -92,11 +93,12 @@ class AdaptedSAM(Segmentor):
             embedding = self.instance_backbone(pixels)[-1]
         return [logits, embedding, *detail]
 
-    def encode_tiles(self, tiles: Tensor) -> list[Tensor]:
-        return self.encode(self.data_preprocessor.normalise(tiles))
+    def encode_tiles(self, tiles: Tensor) -> Sequence[Tensor]:
+        pixels = self.data_preprocessor.normalise(tiles)
+        return replayed(self, self.encode, pixels, multiple=self._tiling.batch)
 
     def loss(self, pixels: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
-        logits, *features = self.encode(pixels)
+        logits, *features = replayed(self, self.encode, pixels)
         targets = torch.stack([sample.maps for sample in samples])
         valid = torch.stack([sample.valid for sample in samples])
         losses = self.foreground_head.loss(logits, targets, valid)
@@ -114,7 +116,8 @@ class AdaptedSAM(Segmentor):
     def finder(self) -> Finder:
         head, objects = self.instance_head, None
         if head is not None:
-            parts = head, head.sampler, head.suppression, head.windows_for(self.scale.working_size)
+            windows = head.windows_for(self.scale.working_size)
+            parts = head.decode, head.sampler, head.suppression, windows
             threshold, speck_share = self.score_threshold.item(), self.speck_share.item()
             looks = self.second_look, self.glance
             objects = ObjectStage(*parts, threshold, *looks, speck_share, self.consensus)
@@ -130,7 +133,7 @@ class AdaptedSAM(Segmentor):
             return []
         looks, scores, true = [], [], 0
         for image, record in examples:
-            with self.autocast():
+            with self.at_speed():
                 looks.append(self.finder().candidates(image))
             found = looks[-1].instances
             ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]

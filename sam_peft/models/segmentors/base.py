@@ -1,7 +1,7 @@
 """What every model shares: its legend, working scale, precision and adapter-only state."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from sam_peft.formats.records import Record, legend_from
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
 from sam_peft.models.sam.frozen import leave_out_frozen
+from sam_peft.models.sam.graphs import allow_graphs
 from sam_peft.models.sam.precision import autocast
 from sam_peft.models.segmentors.preprocessor import SAMPreprocessor
 from sam_peft.models.segmentors.samples import fill_sample
@@ -35,6 +36,7 @@ class Segmentor(BaseModel):
         legend: The fields of a `Legend`; training fills them in from the data.
         tiling: The fields of a `Tiling`.
         precision: `auto`, `float32`, `bfloat16` or `int8`; see `autocast`.
+        cuda_graphs: Whether a GPU may replay recorded passes; see `replayed`.
         pretrained, train_cfg: Unused; mmseg's `init_model` passes them to every model.
     """
 
@@ -52,11 +54,13 @@ class Segmentor(BaseModel):
         data_preprocessor: dict[str, Any] | None = None,
         pretrained: None = None,
         train_cfg: None = None,
+        cuda_graphs: bool = True,
     ) -> None:
         super().__init__(build_part(data_preprocessor or {"type": "SAMPreprocessor"}))
         self.backbone = build_part(backbone)
         self.legend = legend_from(legend)
         self._tiling, self.precision = Tiling(**tiling or {}), precision
+        self.cuda_graphs = cuda_graphs
         self.register_buffer("working_scale", torch.zeros(len(_STORED)))
         self.register_buffer("size_spread", torch.zeros(()))
         self.keep_scale(WorkingScale())
@@ -106,6 +110,12 @@ class Segmentor(BaseModel):
     def autocast(self) -> AbstractContextManager:
         return autocast(self.working_scale.device, self.precision)
 
+    @contextmanager
+    def at_speed(self) -> Iterator[None]:
+        """Round training and predicting: the model's precision and, on a GPU, its graphs."""
+        with self.autocast(), allow_graphs(self.cuda_graphs and self.working_scale.is_cuda):
+            yield
+
     def loss(self, pixels: Tensor, samples: Sequence[Any]) -> dict[str, Tensor]:
         """The losses of normalised crops (B, 3, H, W)."""
         raise NotImplementedError
@@ -116,14 +126,14 @@ class Segmentor(BaseModel):
     @torch.no_grad()
     def segment(self, image: np.ndarray, scale: float | None = None) -> Result:
         """What an RGB uint8 image holds. `scale` resizes it on top of the working scale."""
-        with self.autocast():
+        with self.at_speed():
             return self._segment(image, scale)
 
     def forward(  # type: ignore[override]
         self, inputs: Sequence[Tensor], data_samples: Sequence[Any], mode: str = "predict"
     ) -> Any:
         if mode == "loss":
-            with self.autocast():
+            with self.at_speed():
                 pixels = self.data_preprocessor.normalise(torch.stack(list(inputs)))
                 return self.loss(pixels, data_samples)
         if mode != "predict":
