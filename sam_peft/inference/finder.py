@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import truediv
 
 import cv2
 import numpy as np
@@ -155,8 +156,8 @@ class Finder:
             if not (mask := to_mask(decoded, zoom, shape)).area:
                 continue
             found = Instance(mask, _vote(mask, chances, zoom), score)
-            window = np.divide(decoded.window, zoom * 2).round().astype(int)
-            sightings.append(Sighting(found, tuple(window.tolist()), bool(decoded.cut)))
+            left, top, right, bottom = map(round, map(truediv, decoded.window, zoom * 2))
+            sightings.append(Sighting(found, (left, top, right, bottom), decoded.cut))
         objects = stage.suppression(join_sightings(sightings, stage.consensus))
         return Result(self.legend, shape, objects, as_bytes(chances.max(2)))
 

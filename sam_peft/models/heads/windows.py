@@ -88,30 +88,47 @@ def decode_points(
             edges = logits[:, :, 0], logits[:, 0], logits[:, :, -1], logits[:, -1]
             inner = boxes != (0, 0, grid[1] * PATCH, grid[0] * PATCH)
             cut = (np.stack([edge.max(1) > 0 for edge in edges], 1) & inner).any(1)
-            for i, score in enumerate(quality.sigmoid().tolist()):
-                if cut[i] and window != windows[-1]:
-                    again.append(batch[i])
+            each = boxes.tolist(), quality.sigmoid().tolist(), cut.tolist()
+            for prompt, own, box, score, is_cut in zip(batch, logits, *each, strict=True):
+                if is_cut and window != windows[-1]:
+                    again.append(prompt)
                 else:
-                    yield Decoded(batch[i], logits[i], tuple(boxes[i]), score, cut[i])
+                    yield Decoded(prompt, own, tuple(box), score, is_cut)
         pending = np.array(again, int)
 
 
 def to_mask(decoded: Decoded, zoom: tuple[float, float], shape: tuple[int, int]) -> Mask:
     """The mask in an image of `shape`, which was enlarged by `zoom` (x, y) to be decoded."""
-    logits = decoded.logits
-    count, parts, stats, _ = cv2.connectedComponentsWithStats((logits > 0).view(np.uint8))
-    if count > 2:  # specks would spoil an object's length and width
-        speck = stats[:, 4] < 0.15 * stats[1:, 4].max()
-        logits = np.where(speck[parts], -np.abs(logits), logits)
+    logits = _without_specks(decoded.logits)
     x, y, w, h = cv2.boundingRect((logits > 0).view(np.uint8))
-    corner = np.array(decoded.window[:2])
-    cells = np.clip([(x - 1, y - 1), (x + w + 1, y + h + 1)], 0, logits.shape[::-1])
-    low, high = np.minimum(((cells * STRIDE + corner) / zoom).round().astype(int), shape[::-1])
-    if not w or (high <= low).any():
+    left, width, across = _span(x, w, logits.shape[1], decoded.window[0], zoom[0], shape[1])
+    top, height, down = _span(y, h, logits.shape[0], decoded.window[1], zoom[1], shape[0])
+    if min(w, width, height) <= 0:
         return Mask(np.zeros((0, 0), bool), 0, 0, shape)
-    start = ((low + 0.5) * zoom - corner) / STRIDE - 0.5
-    to_cells = np.array([[zoom[0] / STRIDE, 0, start[0]], [0, zoom[1] / STRIDE, start[1]]])
+    to_cells = np.array([[zoom[0] / STRIDE, 0, across], [0, zoom[1] / STRIDE, down]])
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    size = tuple((high - low).tolist())
-    resized = cv2.warpAffine(logits, to_cells, size, None, flags, cv2.BORDER_REPLICATE)
-    return Mask.from_array(resized > 0, low[0], low[1], shape)
+    resized = cv2.warpAffine(logits, to_cells, (width, height), None, flags, cv2.BORDER_REPLICATE)
+    return Mask.from_array(resized > 0, left, top, shape)
+
+
+def _without_specks(logits: np.ndarray) -> np.ndarray:
+    """They would spoil an object's length and width."""
+    inside = (logits > 0).view(np.uint8)
+    if len(cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]) < 2:
+        return logits
+    _, parts, stats, _ = cv2.connectedComponentsWithStats(inside)
+    speck = stats[:, 4] < 0.15 * stats[1:, 4].max()
+    speck[0] = False
+    return np.where(speck[parts], -logits, logits)
+
+
+def _span(
+    first: int, count: int, cells: int, corner: int, zoom: float, side: int
+) -> tuple[int, int, float]:
+    """Along one axis, for `count` of a window's `cells` and one more at each end.
+
+    Returns their first pixel in the image, their length there, and that pixel's place in cells.
+    """
+    low = min(round((max(first - 1, 0) * STRIDE + corner) / zoom), side)
+    high = min(round((min(first + count + 1, cells) * STRIDE + corner) / zoom), side)
+    return low, high - low, ((low + 0.5) * zoom - corner) / STRIDE - 0.5
