@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import Timing, best_of, product_rate, share_of_rate
+from measure import ENCODER_FLOPS, Timing, best_of, product_rate, share_of_rate
 
 from sam_peft.formats.images import find_images, read_image
 from sam_peft.models.sam.precision import INTEGERS, autocast
@@ -20,11 +20,6 @@ from sam_peft.models.sam.workers import side_by_side
 
 CPU = torch.device("cpu")
 _STEPS, _TILES = 4, 16
-# What ViT-B needs at 1024 px: linear layers, patches, neck, global and windowed attention. Products
-# on padding or for the relative positions, which each encoder spends in its own way, do not count.
-_ENCODER_FLOPS = (
-    2 * 4096 * (12 * 12 * 768**2 + 768**2 + 256 * (768 + 9 * 256) + 2 * 768 * (4 * 4096 + 8 * 196))
-)
 
 
 @cache
@@ -82,7 +77,7 @@ def forward(who: str, precision: str) -> Timing:
     encode, pixels = _encoder(who), torch.randn(1, 3, 1024, 1024)
     with autocast(CPU, _precision(precision)):
         seconds = best_of(2, lambda: encode(pixels))
-    return Timing(seconds, share=_ENCODER_FLOPS / seconds / product_rate(_precision(precision)))
+    return Timing(seconds, share=ENCODER_FLOPS / seconds / product_rate(_precision(precision)))
 
 
 def backward(who: str, precision: str, mode: str) -> Timing:

@@ -8,6 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
+# What ViT-B needs at 1024 px: linear layers, patches, neck, global and windowed attention. Products
+# on padding or for the relative positions, which each encoder spends in its own way, do not count.
+ENCODER_FLOPS = (
+    2 * 4096 * (12 * 12 * 768**2 + 768**2 + 256 * (768 + 9 * 256) + 2 * 768 * (4 * 4096 + 8 * 196))
+)
+
 
 @dataclass
 class Timing:

@@ -6,6 +6,7 @@ DATA holds `panicles`, `seeds`, `lungs` and `aerial`, each with `train` and `tes
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -190,6 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     DATA, WORK, SEED = given.data, given.work_dir, given.seed
     print("| work | seconds | peak GiB | share of the product rate | |\n|---|---|---|---|---|")
     for group in given.only:

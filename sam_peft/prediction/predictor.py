@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from mmengine.device import get_device
 
 from sam_peft.datasets.episodes import EpisodeDataset
@@ -23,6 +25,13 @@ if TYPE_CHECKING:
 
 # A new support set keeps the trained working scale unless its own is further off than this.
 _SCALE_OCTAVES = 2
+
+
+def _default_device() -> str:
+    """The processes of torchrun take a machine's GPUs in turn."""
+    if get_device() == "cuda" and "LOCAL_RANK" in os.environ:
+        return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    return get_device()
 
 
 class Predictor:
@@ -44,7 +53,7 @@ class Predictor:
         self.identity = adapter.identity()
         if cnn_weights and "cnn" in adapter.config:
             adapter.config["cnn"]["weights"] = str(cnn_weights)
-        self.module = build_model(adapter, **backbone).to(device or get_device())
+        self.module = build_model(adapter, **backbone).to(device or _default_device())
         self.legend, self.notes = self.module.legend, adapter.notes
         self._path, self._as_trained = path, (self.identity, self.notes, self.module.scale)
         if support is not None:

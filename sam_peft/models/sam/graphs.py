@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from operator import is_
 from typing import Any
 
@@ -114,7 +114,7 @@ class _Call(nn.Module):
 
     def __init__(self, module: nn.Module, work: Work, inputs: Sequence[Any]) -> None:
         super().__init__()
-        self.module, self.work = module, work.__call__  # `work` may be the module itself
+        self.module, self.work = module, partial(work)  # as a module, it would be a second child
         self.absent = [one is None for one in inputs]
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
@@ -124,6 +124,8 @@ class _Call(nn.Module):
 
 class _Graph:
     """One recorded call and, if it takes gradients, its backward pass."""
+
+    forward: "_Recording"
 
     def __init__(self, call: _Call, inputs: Sequence[Tensor], other: "_Graph | None") -> None:
         device, learns = inputs[0].device, torch.is_grad_enabled()

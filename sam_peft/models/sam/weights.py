@@ -92,7 +92,8 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _rename(name: str) -> str:
+def meta_name(name: str) -> str:
+    """Meta's name for a tensor of transformers' SAM."""
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
     return name
@@ -105,7 +106,7 @@ class SAMWeights:
         self.source = source
         tensors = read_tensors(locate(source))
         if "vision_encoder.pos_embed" in tensors:
-            tensors = {_rename(name): tensor for name, tensor in tensors.items()}
+            tensors = {meta_name(name): tensor for name, tensor in tensors.items()}
         self.tensors = {name: tensor.float() for name, tensor in tensors.items()}
 
     def shape(self, name: str) -> torch.Size:
