@@ -102,3 +102,17 @@ def test_the_threshold_falls_between_false_and_true_scores():
     assert unbiased_threshold([0.88, *true], 100, 0.3, 0.75) < 0.72  # one was left unlabelled
     spread = np.linspace(0.25, 0.95, 141).tolist()  # the best 100 start at 0.455
     assert unbiased_threshold(spread, 100, 0.3, 0.75) == pytest.approx(0.95 * 0.455, abs=0.015)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("precision", "least"), [("float32", 0.99), ("auto", 0.95)])
+def test_a_gpu_finds_the_masks_that_a_cpu_finds(trained, discs, precision, least):
+    image = np.tile(read_image(discs / "test/test1.png"), (5, 5, 1))
+    exact = sam_peft.load(trained, device="cpu", precision="float32")(image, scale=1).masks
+    model = sam_peft.load(trained, device="cuda", precision=precision)
+    for _ in "recording", "replaying":
+        found = model(image, scale=1).masks
+        assert len(found) == len(exact) > 100
+        shared = [max(map(mask.overlap, found)) / mask.area for mask in exact]
+        assert np.mean(shared) > least
+        assert sum(m.area for m in found) == pytest.approx(sum(m.area for m in exact), 1 - least)
