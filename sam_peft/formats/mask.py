@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from operator import sub
 from typing import Any
 
 import cv2
@@ -72,13 +72,15 @@ class Mask:
     def to_rle(self) -> dict[str, Any]:
         """COCO's compressed RLE, made without an image-sized array."""
         height, width = self.shape
-        columns = np.zeros((self.crop.shape[1], self.crop.shape[0] + 2), bool)
-        columns[:, 1:-1] = self.crop.T
-        column, row = np.nonzero(columns[:, 1:] != columns[:, :-1])
-        edges, times = np.unique((column + self.x) * height + row + self.y, return_counts=True)
-        # A run that goes on in the next column ends and starts at the same index.
-        edges = edges[(times == 1) & (edges < height * width)].tolist()
-        counts = [end - start for start, end in pairwise([0, *edges, height * width])]
+        h, w = self.crop.shape
+        # An empty cell parts the columns, unless a run can go on from one into the next.
+        step = min(h + 1, height)
+        cells = np.zeros(w * step + 2, bool)
+        cells[1:-1].reshape(w, step)[:, :h] = self.crop.T
+        (edges,) = (cells[1:] != cells[:-1]).nonzero()
+        edges += edges // step * (height - step) + self.x * height + self.y
+        ends = [0, *edges[edges < height * width].tolist(), height * width]
+        counts = list(map(sub, ends[1:], ends))
         rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
         return {"size": [int(height), int(width)], "counts": rle["counts"].decode()}
 
