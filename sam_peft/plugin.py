@@ -20,7 +20,7 @@ from sam_peft.models.adapters import bottleneck, dsga, lora, vpt
 from sam_peft.models.cdtap import auto_prompt, cnn
 from sam_peft.models.heads import foreground as foreground_head
 from sam_peft.models.heads import fusion, instance, prompts, suppression
-from sam_peft.models.losses import combined, decode
+from sam_peft.models.losses import combined, decode, one_hot
 from sam_peft.models.sam import encoder, pyramid
 from sam_peft.models.segmentors import adapted_sam, preprocessor, tavp
 from sam_peft.visualization import visualizer

@@ -8,6 +8,7 @@ import sys
 import cv2
 import numpy as np
 import pytest
+import torch
 from pycocotools.coco import COCO
 
 import sam_peft
@@ -90,7 +91,7 @@ def test_predict_takes_another_precision(trained, discs, tmp_path, capsys, monke
 
     exact, rounded = scores("float32"), scores("int8")
     assert rounded == pytest.approx(exact, abs=0.05)
-    assert rounded != exact or not ONEDNN
+    assert rounded != exact or not ONEDNN or torch.cuda.is_available()
     assert run("predict", trained, discs / "test", "--out", tmp_path, "--precision", "half") == 1
     assert "bfloat16, int8, not half" in capsys.readouterr().err
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import yaml
 from mmengine.dataset import pseudo_collate
+from mmengine.device import get_device
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS, DefaultScope
 
@@ -31,7 +32,7 @@ def test_takes_a_step_and_predicts(name, tiny_sam, discs):
     config = load_config(name, Options(data=discs, weights=tiny_sam, cfg_options=small))
     torch.manual_seed(0)
     with DefaultScope.overwrite_default_scope(config.default_scope):
-        model = MODELS.build(config.model)
+        model = MODELS.build(config.model).to(get_device())
         training, test = (
             DATASETS.build(config[f"{s}_dataloader"].dataset) for s in ("train", "test")
         )
@@ -74,7 +75,9 @@ def test_the_published_schedule_is_pytorchs_warm_up_and_cosine():
     phases = [schedules.LinearLR(stock, 1e-4, 1, 20), schedules.CosineAnnealingLR(stock, 180, 1e-6)]
     published = schedules.SequentialLR(stock, phases, [20])
     length = config.train_cfg.max_epochs
-    schedule = PARAM_SCHEDULERS.build({**config.param_scheduler, "optimizer": ours, "end": length})
+    with DefaultScope.overwrite_default_scope(config.default_scope):
+        given = {"optimizer": ours, "end": length}
+        schedule = PARAM_SCHEDULERS.build({**config.param_scheduler, **given})
     for _ in range(200):
         assert ours.param_groups[0]["lr"] == pytest.approx(stock.param_groups[0]["lr"])
         for each in ours, stock, schedule, published:

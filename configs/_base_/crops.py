@@ -29,8 +29,6 @@ train_dataloader = dict(
         ],
     ),
 )
-# A GPU would wait for its crops, so there this many processes stand in for num_workers=0.
-gpu_workers = 2
 # mmseg's and mmdet's inferencers put their own loader in the first step's place.
 test_pipeline = [dict(type="LoadImageFromFile"), dict(type="sam_peft.PackImage")]
 test_dataloader = dict(

@@ -23,7 +23,6 @@ train_dataloader = dict(
         ],
     ),
 )
-gpu_workers = 0  # each would draw the bank again
 train_cfg = dict(max_iters=2000)
 optim_wrapper = dict(
     optimizer=dict(lr=3e-3, weight_decay=0.05),

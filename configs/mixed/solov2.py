@@ -36,7 +36,7 @@ model = dict(
             norm_cfg=dict(type="GN", num_groups=32),
         ),
         loss_mask=dict(type="DiceLoss", loss_weight=3.0),
-        loss_cls=dict(type="FocalLoss"),
+        loss_cls=dict(type="sam_peft.OneHot", loss=dict(type="mmdet.FocalLoss")),
     ),
     test_cfg=dict(
         nms_pre=1000,

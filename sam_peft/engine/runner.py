@@ -136,8 +136,5 @@ def build_runner(config: Config) -> Runner:
     hook = (config.get("default_hooks") or {}).get("checkpoint") or {}
     if hook.get("type") == "CheckpointHook" and "://" not in str(hook.get("out_dir")):
         config.merge_from_dict({"default_hooks.checkpoint.type": "sam_peft.SafeCheckpointHook"})
-    loader = config.get("train_dataloader") or {}
-    if get_device() == "cuda" and config.get("gpu_workers") and not loader.get("num_workers"):
-        loader["num_workers"] = config.gpu_workers
     with building(config):
         return RUNNERS.build(config) if "runner_type" in config else SafeRunner.from_cfg(config)

@@ -34,6 +34,8 @@ def measure_cost(model: Segmentor, images: Sequence[np.ndarray]) -> dict[str, fl
     tile = torch.zeros(1, 3, side, side, device=model.working_scale.device)
     with flop_counter() as counter, model.autocast():
         backbone(tile)
+    for image in images if tile.is_cuda else ():  # a GPU prepares itself for each new shape
+        model.segment(image)
     start = time.perf_counter()
     for image in images:
         model.segment(image)

@@ -1,4 +1,5 @@
 import signal
+from unittest.mock import patch
 from uuid import uuid4
 
 import pytest
@@ -48,7 +49,14 @@ def options(tiny_sam, discs):
 
 @pytest.fixture(scope="session")
 def fit(options):
-    """Trains without scoring, and gives the adapter's tensors, or None after the `accident`."""
+    """Trains without scoring, and gives the adapter's tensors, or None after the `accident`.
+
+    It trains on the CPU unless told otherwise, since a GPU's sums differ from run to run.
+    """
+
+    def on(folder, device="cpu", **given):
+        with patch("mmengine.device.utils.DEVICE", device):
+            return run(folder, **given)
 
     def run(folder, resume=False, accident=None, name=DEFAULT_CONFIG, build=build_runner, **given):
         config = load_config(name, options(folder, **given))
@@ -64,7 +72,7 @@ def fit(options):
         if build is not build_runner:  # the stock runner leaves this to the end of the process
             close_hooks(runner)
 
-    return run
+    return on
 
 
 @pytest.fixture(scope="session")

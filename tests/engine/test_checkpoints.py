@@ -43,6 +43,14 @@ def test_a_crashed_run_resumes_to_the_same_weights_in_a_moved_folder(
     assert "Resuming at step 2 of 5" in log and "Resuming at step 3 of 5" in log
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("devices", [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_resumes_on_a_gpu_and_between_devices(fit, unbroken, tmp_path, devices):
+    fit(tmp_path, accident={"at": 3}, device=devices[0])
+    assert_close(fit(tmp_path, resume=True, device=devices[1]), unbroken, atol=0.05, rtol=0)
+    assert "Resuming at step 2 of 5" in "".join(p.read_text() for p in tmp_path.glob("*/*.log"))
+
+
 @pytest.mark.parametrize("kind", ["SIGINT", "SIGTERM"])
 def test_a_signal_saves_the_step_in_hand(fit, tmp_path, kind):
     before = signal.getsignal(getattr(signal, kind))

@@ -57,7 +57,8 @@ def test_the_ranks_end_with_equal_weights_which_are_saved(two, name):
     assert_close(first, {key: saved[key] for key in first}, atol=0, rtol=0)
 
 
-def test_two_ranks_score_three_images_as_one_process_does(two, discs):
+def test_two_ranks_score_three_images_as_one_process_does(two, discs, monkeypatch):
+    monkeypatch.setattr("mmengine.device.utils.DEVICE", "cpu")
     folder, metrics = two
     options = Options(folder / "one", discs, weights=str(folder / "sam.safetensors"))
     alone = run_test(DEFAULT_CONFIG, ADAPTER, options)

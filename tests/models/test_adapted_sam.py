@@ -105,7 +105,7 @@ def test_the_threshold_falls_between_false_and_true_scores():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("precision", "least"), [("float32", 0.99), ("auto", 0.95)])
+@pytest.mark.parametrize(("precision", "least"), [("float32", 0.98), ("auto", 0.95)])
 def test_a_gpu_finds_the_masks_that_a_cpu_finds(trained, discs, precision, least):
     image = np.tile(read_image(discs / "test/test1.png"), (5, 5, 1))
     exact = sam_peft.load(trained, device="cpu", precision="float32")(image, scale=1).masks

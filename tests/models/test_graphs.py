@@ -159,7 +159,7 @@ def test_a_model_s_gradients_are_those_without_graphs(config, tiny_sam, discs, t
     from sam_peft.engine.configs import Options, load_config
     from sam_peft.engine.runner import build_runner
 
-    changes = {"model.precision": "float32", "quiet": True, "gpu_workers": 0}
+    changes = {"model.precision": "float32", "quiet": True}
     options = Options(tmp_path, discs, weights=tiny_sam, cfg_options=changes)
     runner = build_runner(load_config(config, options))
     model, batch = runner.model.eval(), next(iter(runner.train_dataloader))

@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from mmengine.model import Sequential
 
+import sam_peft.plugin  # noqa: F401
 from sam_peft.errors import UserError
 from sam_peft.models.losses.decode import CombinedDecodeLoss, one_against_rest
+from sam_peft.models.losses.one_hot import OneHot
 from sam_peft.models.sam.pyramid import SAMPyramid
 
 LORA = {"lora": {"type": "LoRA"}}
@@ -58,3 +60,10 @@ def test_decode_loss_is_cross_entropy_over_the_labelled_pixels():
     expected = 3 * F.cross_entropy(logits, labels, ignore_index=255)
     torch.testing.assert_close(loss(logits, labels), expected)
     torch.testing.assert_close(loss(logits[:, 1:] - logits[:, :1], labels), expected)
+
+
+def test_one_hot_targets_leave_mmdet_s_focal_loss_as_it_is():
+    torch.manual_seed(0)
+    logits, labels = torch.randn(9, 2), torch.arange(9) % 3
+    loss = OneHot({"type": "mmdet.FocalLoss"})
+    assert loss(logits, labels, avg_factor=4) == loss.loss(logits, labels, avg_factor=4)

@@ -10,7 +10,7 @@ from sam_peft.errors import UserError
 def test_an_exported_model_predicts_what_torch_does(trained, discs, tmp_path):
     adapter, exported = trained / "adapter.safetensors", tmp_path / "discs.onnx"
     assert main(["export", str(adapter), "--out", str(exported)]) == 0
-    models = sam_peft.load(adapter), sam_peft.load(exported)
+    models = sam_peft.load(adapter, device="cpu"), sam_peft.load(exported)
     for scale in None, 2.5:  # the second needs the larger window
         ours, theirs = (model(discs / "test" / "test2.png", scale) for model in models)
         assert ours.count == theirs.count > 0

@@ -57,7 +57,7 @@ def replayed(module: nn.Module, work: Work, *inputs: Any, multiple: int = 1) -> 
     Inputs (or None) and outputs have one row for each item, and rows must not affect each other:
     they are padded to a `multiple`, so that a few graphs serve every count.
     """
-    if torch.compiler.is_compiling() or not _ALLOWED.get():
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not _ALLOWED.get():
         return work(*inputs)
     given = [one for one in inputs if one is not None]
     count = len(given[0])
@@ -83,7 +83,7 @@ def replayed(module: nn.Module, work: Work, *inputs: Any, multiple: int = 1) -> 
 def _graphs_of(module: nn.Module, device: str) -> dict[Hashable, "_Graph"] | None:
     """Those that still hold, or None if Python must run: for hooks, checkpoints or other code."""
     parts, attributes = [module], list[object]()
-    settings: list[object] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
+    settings: list[object] = [torch.is_grad_enabled()]
     settings += torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
     every = nn.modules.module
     if every._global_forward_hooks or every._global_forward_pre_hooks:
@@ -187,6 +187,21 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep a recording safe from the freeing of other graphs, now and later."""
+    collects = gc.isenabled()
+    gc.disable()
+    # Any freed graph takes its stream's cuBLAS workspace with it, so each pool needs its own.
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collects:
+            gc.enable()
+
+
 def _record(
     plan: Callable[[], list[Callable[[], list[Tensor]]]],
     device: torch.device,
@@ -200,16 +215,11 @@ def _record(
         passes = plan()
         for one in passes[1:]:  # libraries set themselves up at a first call, not to be recorded
             one()
-        collects = gc.isenabled()
-        gc.disable()  # to free another model's graph now would spoil the recording
-        try:
+        with _undisturbed():
             for one in passes:
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                     recordings.append(_Recording(graph, one()))
-        finally:
-            if collects:
-                gc.enable()
     torch.cuda.current_stream(device).wait_stream(stream)
     return recordings
 

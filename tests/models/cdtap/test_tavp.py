@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import pseudo_collate
+from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 from safetensors.torch import load_file
 
@@ -176,7 +177,7 @@ def test_each_config_takes_a_step_and_predicts(path, options, tmp_path):
         model = build_part(
             {**config.model, "legend": asdict(dataset.legend), "tiling": {"size": 64}}
         )
-    model.prepare(dataset)
+    model.to(get_device()).prepare(dataset)
     batch = model.data_preprocessor(pseudo_collate([dataset[0, 0]]), training=True)
     sum(model(**batch, mode="loss").values()).backward()
     trainable = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
