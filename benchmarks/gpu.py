@@ -84,20 +84,20 @@ def encoder() -> Rows:
         yield row("ours, compiled", lambda: ours(pixels)[-1])
 
 
-def train(name: str, *settings: str) -> float:
+def train(name: str, graphs: bool = True) -> float:
     options = "--work-dir", WORK / name, "--overwrite", "--weights", weights()
-    settings = ("--cfg-options", *settings) if settings else ()
+    settings = "--cfg-options", f"model.cuda_graphs={graphs}"
     return command("-m", "sam_peft", "train", DATA / name / "train", *options, *settings).seconds
 
 
 def training() -> Rows:
     yield "`sam-peft train`, panicles", train("panicles"), ""
-    yield "`sam-peft train`, seeds", train("seeds"), ""
+    yield "`sam-peft train`, panicles, without graphs", train("panicles", False), ""
 
 
 def predicting() -> Rows:
     if not (WORK / "seeds" / "adapter.safetensors").exists():
-        train("seeds")
+        yield "`sam-peft train`, seeds", train("seeds"), ""
     model = sam_peft.load(WORK / "seeds")
     scan = read_image(find_images([DATA / "seeds" / "test"])[0][0])
     cut, large = scan[:900, :900].copy(), np.tile(scan, (4, 4, 1))

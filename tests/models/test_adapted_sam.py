@@ -110,7 +110,7 @@ def test_a_gpu_finds_the_masks_that_a_cpu_finds(trained, discs, precision, least
     image = np.tile(read_image(discs / "test/test1.png"), (5, 5, 1))
     exact = sam_peft.load(trained, device="cpu", precision="float32")(image, scale=1).masks
     model = sam_peft.load(trained, device="cuda", precision=precision)
-    for _ in "recording", "replaying":
+    for model.module.cuda_graphs in False, True, True:  # plain, recording and replaying
         found = model(image, scale=1).masks
         assert len(found) == len(exact) > 100
         shared = [max(map(mask.overlap, found)) / mask.area for mask in exact]

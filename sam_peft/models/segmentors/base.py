@@ -54,7 +54,7 @@ class Segmentor(BaseModel):
         data_preprocessor: dict[str, Any] | None = None,
         pretrained: None = None,
         train_cfg: None = None,
-        cuda_graphs: bool = True,
+        cuda_graphs: bool = False,
     ) -> None:
         super().__init__(build_part(data_preprocessor or {"type": "SAMPreprocessor"}))
         self.backbone = build_part(backbone)
