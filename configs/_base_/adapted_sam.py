@@ -16,6 +16,7 @@ model = dict(
     tiling=dict(size=224, overlap=16, region_zooms=(1, 1.4)),
     score_threshold=0.5,
     threshold_range=(0.3, 0.75),
+    threshold_prior=0.6,
     second_look=(0.85, 1.3),
     glance=0.8,
     specks=0.5,

@@ -104,6 +104,13 @@ def test_the_threshold_falls_between_false_and_true_scores():
     assert unbiased_threshold(spread, 100, 0.3, 0.75) == pytest.approx(0.95 * 0.455, abs=0.015)
 
 
+def test_the_prior_decides_the_threshold_only_where_the_counts_leave_it_open():
+    apart, mixed = np.linspace(0.84, 0.9, 100).tolist(), np.linspace(0.25, 0.95, 141).tolist()
+    for prior in 0.4, 0.6:
+        assert unbiased_threshold(apart, 100, 0.3, 0.75, prior) == pytest.approx(prior, abs=0.01)
+        assert unbiased_threshold(mixed, 100, 0.3, 0.75, prior) == pytest.approx(0.43, abs=0.015)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("precision", "least"), [("float32", 0.98), ("auto", 0.95)])
 def test_a_gpu_finds_the_masks_that_a_cpu_finds(trained, discs, precision, least):

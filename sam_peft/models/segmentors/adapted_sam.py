@@ -28,6 +28,7 @@ class AdaptedSAM(Segmentor):
         separate_backbones: Give the instance head a second encoder with its own adapters.
         score_threshold: The least score of an object.
         threshold_range: If given, training ends by choosing that threshold from this range.
+        threshold_prior: That choice where the training images' counts leave it open.
         second_look: If the size of an image's objects over the typical one's is outside this range,
             the image is segmented again at the scale that makes them typical.
         glance: The scale of the first look where the training images differ much in that size. A
@@ -53,6 +54,7 @@ class AdaptedSAM(Segmentor):
         glance: float = 1.0,
         specks: float = 0.0,
         consensus: float = 0.0,
+        threshold_prior: float = 0.5,
         **base: Any,
     ) -> None:
         super().__init__(backbone, **base)
@@ -71,7 +73,7 @@ class AdaptedSAM(Segmentor):
         self.fusion = build_part(fusion, **widths) if fusion else None
         self.threshold_range, self.second_look, self.glance = threshold_range, second_look, glance
         self.register_buffer("score_threshold", torch.tensor(score_threshold))
-        self.specks, self.consensus = specks, consensus
+        self.specks, self.consensus, self.threshold_prior = specks, consensus, threshold_prior
         self.register_buffer("speck_share", torch.zeros(()))
 
     def prepare(self, dataset: Any) -> None:
@@ -139,11 +141,14 @@ class AdaptedSAM(Segmentor):
             ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]
             scores += [one.score for one, share in zip(found, ignored, strict=True) if share < 0.5]
             true += len(record.instances)
-        self.score_threshold.fill_(unbiased_threshold(scores, true, *self.threshold_range))
+        chosen = unbiased_threshold(scores, true, *self.threshold_range, self.threshold_prior)
+        self.score_threshold.fill_(chosen)
         return list(map(self.finder().choose, looks))
 
 
-def unbiased_threshold(scores: Sequence[float], true: int, low: float, high: float) -> float:
+def unbiased_threshold(
+    scores: Sequence[float], true: int, low: float, high: float, prior: float = 0.5
+) -> float:
     """The threshold that keeps about `true` of the training images' scores, with a margin.
 
     New images score a little lower, and not quite alike. So a threshold is judged by the miscounts
@@ -152,4 +157,4 @@ def unbiased_threshold(scores: Sequence[float], true: int, low: float, high: flo
     choices = np.linspace(low, high, 81)
     nearby = choices[:, None] + np.linspace(-0.08, 0.08, 17)
     kept = len(scores) - np.searchsorted(0.95 * np.sort(scores), nearby)
-    return float(choices[(np.abs(kept - true).mean(1) + 2 * np.abs(choices - 0.5)).argmin()])
+    return float(choices[(np.abs(kept - true).mean(1) + 2 * np.abs(choices - prior)).argmin()])
