@@ -18,13 +18,17 @@ def _trainable(module: nn.Module) -> int:
 
 
 def flop_counter() -> FlopCounterMode:
-    """Counts matrix products, at 2 for a multiply-add, also those on oneDNN's packed weights."""
+    """Counts matrix products, at 2 for a multiply-add, also those in a CPU's special kernels."""
 
     def packed(rows: Sequence[int], *_: object, out_shape: Sequence[int]) -> int:
         return 2 * rows[-1] * math.prod(out_shape)
 
+    def attention(query: Sequence[int], key: Sequence[int], *_: object, **__: object) -> int:
+        return 4 * math.prod(query) * key[-2]
+
     ops = (torch.ops.mkldnn._linear_pointwise, torch.ops.onednn.qlinear_pointwise) if ONEDNN else ()
-    return FlopCounterMode(display=False, custom_mapping=dict.fromkeys(ops, packed))
+    fused = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    return FlopCounterMode(display=False, custom_mapping=dict.fromkeys(ops, packed) | fused)
 
 
 @torch.no_grad()

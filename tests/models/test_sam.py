@@ -6,6 +6,8 @@ from segment_anything import sam_model_registry
 
 import sam_peft.plugin  # noqa: F401
 from sam_peft.errors import UserError
+from sam_peft.evaluation.cost import flop_counter
+from sam_peft.models.sam.attention import grid_attention
 from sam_peft.models.sam.decoder import SAMDecoder, apply_kernels
 from sam_peft.models.sam.encoder import SAMBackbone, build_encoder
 from sam_peft.models.sam.weights import SAMWeights
@@ -54,6 +56,16 @@ def test_real_weights_segment_a_disc(real):
     tokens, features = decoder(embedding, prompts)
     found, truth = apply_kernels(decoder.kernel(tokens), features)[0, 0] > 0, disc[2::4, 2::4]
     assert (found & truth).sum() / (found | truth).sum() > 0.85
+
+
+def test_attention_on_a_large_oblong_grid_is_the_same_with_and_without_gradients():
+    torch.manual_seed(0)
+    qkv, tables = torch.randn(2, 40, 60, 3 * 16), torch.randn(2, 127, 8)
+    with flop_counter() as counter:
+        plain = grid_attention(qkv, 2, *tables)
+    learning = grid_attention(qkv.clone().requires_grad_(), 2, *tables)
+    assert (plain - learning).abs().max() < 1e-4
+    assert counter.get_total_flops() == 2 * 2 * 2400 * 16 * (2 * 2400 + 40 + 60)
 
 
 def test_parameter_counts(real):

@@ -8,6 +8,7 @@ from sam_peft.models.sam.products import PreparedLinear, is_recording
 
 # Attention weights made at once on a CPU: few enough to stay in its cache.
 _CHUNK = 1 << 20
+_LARGE_GRID = 1024  # tokens
 
 
 def _offset_table(table: Tensor, size: int) -> Tensor:
@@ -38,6 +39,19 @@ def _attend_in_rows(query: Tensor, key: Tensor, value: Tensor, rows: int) -> Ten
     return torch.cat([mix(logits(part).softmax(-1)) for part in parts], 1)
 
 
+def _attend_with_bias(*tensors: Tensor) -> Tensor:
+    """One head's query, key and value (tokens, d), row terms (tokens, h) and column terms."""
+    query, key, value, rows, columns = (x[None, None] for x in tensors)
+    parts = (x.split(max(1, 4 * _CHUNK // key.shape[2]), 2) for x in (query, rows, columns))
+    mixed = [
+        F.scaled_dot_product_attention(
+            part, key, value, (y[..., None] + x[..., None, :]).flatten(3)
+        )
+        for part, y, x in zip(*parts, strict=True)
+    ]
+    return torch.cat(mixed, 2)
+
+
 def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
@@ -47,20 +61,25 @@ def grid_attention(qkv: Tensor, heads: int, rel_pos_h: Tensor, rel_pos_w: Tensor
 
     SAM adds a row term and a column term to each logit. Appending those terms to the query, and
     the key's one-hot row and column to the key, makes the one matrix product add them, so that no
-    tokens-by-tokens bias is built.
+    tokens-by-tokens bias is built. Only on a large grid in a CPU's float32 is the bias cheaper.
     """
     batch, h, w, _ = qkv.shape
     query, key, value = qkv.unflatten(-1, (3, heads, -1)).permute(3, 0, 4, 1, 2, 5).unbind()
     query = query.contiguous()
     rows = torch.einsum("bnhwd,hkd->bnhwk", query, _offset_table(rel_pos_h, h).to(qkv.dtype))
     columns = torch.einsum("bnhwd,wkd->bnhwk", query, _offset_table(rel_pos_w, w).to(qkv.dtype))
-    spare = -(h + w) % 8  # fused kernels want a multiple of 8 channels
-    eye = torch.eye(h + w, h + w + spare, dtype=qkv.dtype, device=qkv.device)
-    places = (eye[:h, None] + eye[None, h:]).expand(batch, heads, -1, -1, -1)
-    scaled = query * query.shape[-1] ** -0.5
-    query = torch.cat([scaled, rows, columns, query.new_zeros(batch, heads, h, w, spare)], -1)
-    key = torch.cat([key, places], -1)
-    mixed = _attend(*(x.reshape(batch * heads, h * w, -1) for x in (query, key, value)))
+    flat = batch * heads, h * w, -1
+    plain = qkv.is_cpu and not (qkv.requires_grad or is_recording())
+    if plain and qkv.dtype == torch.float32 and h * w > _LARGE_GRID:
+        terms = (x.reshape(flat) for x in (query, key, value, rows, columns))
+        mixed = torch.cat(list(map(_attend_with_bias, *terms)))
+    else:
+        spare = -(h + w) % 8  # fused kernels want a multiple of 8 channels
+        eye = torch.eye(h + w, h + w + spare, dtype=qkv.dtype, device=qkv.device)
+        places = (eye[:h, None] + eye[None, h:]).expand(batch, heads, -1, -1, -1)
+        scaled = query * query.shape[-1] ** -0.5
+        query = torch.cat([scaled, rows, columns, query.new_zeros(batch, heads, h, w, spare)], -1)
+        mixed = _attend(*(x.reshape(flat) for x in (query, torch.cat([key, places], -1), value)))
     return mixed.view(batch, heads, h, w, -1).permute(0, 2, 3, 1, 4).flatten(3)
 
 
