@@ -65,7 +65,8 @@ class PreparedLinear:
         return self._product(self.weight.T, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _PackedProduct.apply(x.to(self.dtype), self) if self.packed else self.product(x)
+        x = x.to(self.dtype)
+        return _PackedProduct.apply(x, self) if self.packed else self.product(x)
 
 
 class _PackedProduct(torch.autograd.Function):
