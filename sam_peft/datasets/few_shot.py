@@ -21,7 +21,8 @@ from sam_peft.formats.folders import align, read_data
 from sam_peft.formats.records import Data, Record, Task, legend_from
 from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
 
-_MOST_EXAMPLES, _EXAMPLE_PIXELS = 10, 8e6
+_MOST_EXAMPLES, _EXAMPLE_OBJECTS = 10, 100
+_EXAMPLE_PIXELS = 8e6, 24e6  # at the working scale: in any case, and to reach that many objects
 SYNTHETIC_NOTE = "The training images are a synthetic sample of drawn pods, not photographs."
 
 
@@ -122,10 +123,16 @@ class FewShotDataset(Dataset):
         return weights / weights.sum()
 
     def examples(self) -> list[Record]:
-        """A few of the images, for checks that must not take longer than the training."""
+        """A few of the images, for checks that must not take longer than the training.
+
+        Sparse images get more time, since a threshold set on a dozen objects is mostly chance.
+        """
         pixels = np.mean([np.prod(self.scale.shape(record.shape)) for record in self.records])
-        count = min(len(self.records), _MOST_EXAMPLES, max(1, int(_EXAMPLE_PIXELS / pixels)))
-        return choose_shots(self.records, count, self.seed)
+        count, most = (max(1, int(budget / pixels)) for budget in _EXAMPLE_PIXELS)
+        if self.legend.task == "objects":
+            objects = np.mean([len(record.instances) for record in self.records])
+            count = int(np.clip(np.ceil(_EXAMPLE_OBJECTS / objects), count, most))
+        return choose_shots(self.records, min(count, len(self.records), _MOST_EXAMPLES), self.seed)
 
     def __len__(self) -> int:
         return len(self.records)

@@ -119,3 +119,12 @@ def test_shots_are_seeded_nested_and_cover_the_classes():
         assert names(2, seed) < names(4, seed) == names(4, seed)
     with pytest.raises(UserError, match="10 labelled"):
         names(11, 0)
+
+
+@pytest.mark.parametrize(
+    "side, objects, count", [(500, 3, 10), (1600, 60, 3), (1600, 20, 5), (1600, 3, 9), (6000, 3, 1)]
+)
+def test_more_large_images_are_examples_where_they_hold_few_objects(discs, side, objects, count):
+    dataset = FewShotDataset(str(discs), [])
+    dataset.records = [record(*[28] * objects, shape=(side, side)) for _ in range(12)]
+    assert len(dataset.examples()) == count
