@@ -12,6 +12,7 @@ from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend
 
 Row = dict[str, Any]
+Moments = dict[str, float]
 
 LENGTHS = ("length", "width", "centroid_x", "centroid_y", "nearest_neighbour")
 COLUMNS = {
@@ -30,7 +31,9 @@ def measure(instances: list[Instance], legend: Legend, shape: tuple[int, int]) -
             {"class": name, "area": area, "share": area / (shape[0] * shape[1]), "unit": "px"}
             for name, area in zip(legend.classes, areas, strict=True)
         ]
-    centroids = [_centroid(instance.mask) for instance in instances]
+    masks = [instance.mask for instance in instances]
+    moments = [cv2.moments(mask.crop.view(np.uint8), binaryImage=True) for mask in masks]
+    centroids = list(map(_centroid, masks, moments))
     nearest = [None] * len(instances)
     if len(instances) > 1:
         nearest = KDTree(centroids).query(centroids, k=2)[0][:, 1].tolist()
@@ -41,7 +44,7 @@ def measure(instances: list[Instance], legend: Legend, shape: tuple[int, int]) -
             legend.classes[instance.label],
             float(instance.score),
             instance.mask.area,
-            *_length_and_width(instance.mask),
+            *_length_and_width(instance.mask, moments[index]),
             *centroids[index],
             nearest[index],
             instance.mask.touches_border,
@@ -80,15 +83,19 @@ def in_units(rows: list[Row], pixel_size: float | None, unit: str) -> list[Row]:
     ]
 
 
-def _centroid(mask: Mask) -> tuple[float, float]:
+def _centroid(mask: Mask, moments: Moments) -> tuple[float, float]:
     """Measured from the image's top left corner, so the first pixel's centre is (0.5, 0.5)."""
-    moments = cv2.moments(mask.crop.view(np.uint8), binaryImage=True)
     return mask.x + 0.5 + moments["m10"] / mask.area, mask.y + 0.5 + moments["m01"] / mask.area
 
 
-def _length_and_width(mask: Mask) -> tuple[float, float]:
-    """The sides of the smallest rectangle, at any angle, that holds the mask."""
+def _length_and_width(mask: Mask, moments: Moments) -> tuple[float, float]:
+    """The mask's extents along its principal axes.
+
+    The smallest rectangle round a seed or a pointed leaf often lies askew, and is too short.
+    """
     rims, _ = cv2.findContours(mask.crop.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    sides = cv2.minAreaRect(np.concatenate(rims))[1]
+    angle = math.atan2(2 * moments["mu11"], moments["mu20"] - moments["mu02"]) / 2
+    cos, sin = math.cos(angle), math.sin(angle)
+    sides = np.ptp(np.concatenate(rims)[:, 0] @ ((cos, -sin), (sin, cos)), axis=0).tolist()
     # The rims run through pixel centres, half a pixel inside the outline.
     return max(sides) + 1, min(sides) + 1

@@ -44,6 +44,15 @@ def test_a_turned_ellipse_keeps_its_axes(angle):
     assert row["nearest_neighbour"] is None
 
 
+@pytest.mark.parametrize("angle", np.linspace(0, 3, 7))
+def test_a_pointed_leaf_is_measured_from_tip_to_tip(angle):
+    y, x = np.indices(SHAPE) - np.array([60, 80])[:, None, None]
+    along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+    leaf = abs(along) / 40 + abs(across) / 25 < 1
+    [row] = result_of([Instance(Mask.from_array(leaf))]).to_table()
+    assert (row["length"], row["width"]) == pytest.approx((80, 50), abs=2.5)
+
+
 def test_regions_give_areas_and_shares():
     result = result_of([box(0, 0, 40, 120, 1)], Legend("regions", ("land", "water")))
     assert result.to_table(2, "m") == [
