@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 
@@ -107,6 +108,21 @@ def test_inspect_imports_no_torch(discs):
     done = subprocess.run([sys.executable, "-c", script, "inspect", discs], capture_output=True)
     assert done.returncode == 0
     assert b"disc" in done.stdout
+
+
+def test_evaluate_counts_false_finds_and_reports_unknown_classes(trained, discs, tmp_path):
+    data = shutil.copytree(discs / "test", tmp_path / "data")
+    labels = json.loads((data / "annotations.json").read_text())
+    (data / "annotations.json").write_text(json.dumps(labels | {"annotations": []}))
+    assert run("evaluate", trained, data, "--out", tmp_path / "out") == 0
+    metrics = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert (metrics["count/true"], metrics["count/found"]) == (0, 18)
+
+    labels["categories"].append({"id": 2, "name": "discs"})
+    labels["annotations"][0]["category_id"] = 2
+    (data / "annotations.json").write_text(json.dumps(labels))
+    assert run("evaluate", trained, data, "--out", tmp_path / "out") == 0
+    assert "no such class: discs" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
 def test_no_command_overwrites_a_report_that_is_not_its_own(trained, discs, tmp_path, capsys):

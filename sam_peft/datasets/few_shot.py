@@ -18,7 +18,9 @@ from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.datasets.warping import Pyramids
 from sam_peft.errors import UserError
 from sam_peft.formats.folders import align, read_data
+from sam_peft.formats.likeness import originals
 from sam_peft.formats.records import Data, Record, Task, legend_from
+from sam_peft.plural import counted
 from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
 
 _MOST_EXAMPLES, _EXAMPLE_OBJECTS = 10, 100
@@ -39,6 +41,16 @@ def split_name(data: Data, wanted: str) -> str:
         if data.splits.get(name):
             return name
     raise UserError(f"There are no {wanted} images: the splits are {', '.join(data.splits)}.")
+
+
+def unseen(records: Sequence[Record], trained: Sequence[Record], notes: list[str]) -> list[Record]:
+    """`records` without copies of the `trained` images, which would flatter a score."""
+    first = originals(record.path for record in (*trained, *records))
+    seen = {first[record.path] for record in trained}
+    if copies := [record.name for record in records if first[record.path] in seen]:
+        which = f"{counted(len(copies), 'image')}, such as {copies[0]}"
+        notes.append(f"Left out of the held-out score as copies of training images: {which}.")
+    return [record for record in records if first[record.path] not in seen]
 
 
 def choose_shots(records: Sequence[Record], shots: int | None, seed: int) -> list[Record]:
@@ -97,11 +109,13 @@ class FewShotDataset(Dataset):
         if lazy_init:
             return
         self.root = data_root or sample_folder()
-        self.data = read_data(self.root, legend["task"] if legend else task, labels)
-        if legend:
-            self.data = align(self.data, legend_from(legend))
-        self.legend, self.split, self.seed = self.data.legend, split_name(self.data, split), seed
         self.notes = [] if data_root else [SYNTHETIC_NOTE]
+        model = legend_from(legend) if legend else None
+        self.data = read = read_data(self.root, model.task if model else task, labels, model)
+        if model:
+            self.data = align(read, model)
+            self.notes += self.data.notes[len(read.notes) :]
+        self.legend, self.split, self.seed = self.data.legend, split_name(self.data, split), seed
         records = self.data.splits[self.split]
         if shots is None and max_shots is not None:
             shots = min(max_shots, len(records))

@@ -11,6 +11,7 @@ from mmengine.config import Config
 from sam_peft.engine.adapter_file import FILE_NAME
 from sam_peft.engine.work_folder import POINTER
 from sam_peft.errors import UserError
+from sam_peft.formats.likeness import originals
 from sam_peft.formats.records import Legend, Record
 
 
@@ -19,7 +20,12 @@ def _labels(records: Sequence[Record]) -> set[int]:
 
 
 def split_folds(records: Sequence[Record], folds: int, seed: int) -> list[list[Record]]:
-    """Each fold's held-out images, dealt by their rarest class so that the folds share it."""
+    """Each fold's held-out images, dealt by their rarest class so that the folds share it.
+
+    Copies of one image are held out together.
+    """
+    first, every = originals(record.path for record in records), records
+    records = [record for record in every if first[record.path] == record.path]
     if not 2 <= folds <= len(records):
         raise UserError(f"--folds {folds}: give 2 or more, and at most the {len(records)} images.")
     if sum(bool(record.instances) for record in records) < 2:
@@ -31,7 +37,8 @@ def split_folds(records: Sequence[Record], folds: int, seed: int) -> list[list[R
         return min(ranks, default=(len(records) + 1, 0))
 
     order = sorted(np.random.default_rng(seed).permutation(len(records)), key=rarest)
-    return [[records[index] for index in sorted(order[fold::folds])] for fold in range(folds)]
+    dealt = [{records[index].path for index in order[fold::folds]} for fold in range(folds)]
+    return [[record for record in every if first[record.path] in paths] for paths in dealt]
 
 
 def fold_notes(held_out: Sequence[Sequence[Record]], legend: Legend) -> list[str]:

@@ -11,7 +11,7 @@ from mmengine.device import get_device
 from mmengine.dist import is_main_process
 from mmengine.registry import DefaultScope
 
-from sam_peft.datasets.few_shot import split_name
+from sam_peft.datasets.few_shot import split_name, unseen
 from sam_peft.engine.adapter_file import FILE_NAME, build_model, read_adapter
 from sam_peft.engine.configs import (
     DEFAULT_CONFIG,
@@ -75,13 +75,17 @@ def train(
         log.warning("This score replaces the cross-validated one. Add --folds to get that again.")
 
     held_out, notes = split_name(dataset.data, "test"), list(dataset.notes)
+    scored = [] if folds or held_out == "train" else dataset.data.splits[held_out]
+    scored = unseen(scored, dataset.records, notes) if scored else []
+    for note in notes[len(dataset.notes) :]:
+        log.warning(note)
     if folds:
         title = f"Cross-validated score, {folds} folds"
         notes += fold_notes(parts, dataset.legend)
         pairs = _fold_predictions(fold_configs, parts)
-    elif held_out != "train":
+    elif scored:
         title = "Test score" if held_out == "test" else "Validation score"
-        pairs = predictions(model.segment, dataset.data.splits[held_out])
+        pairs = predictions(model.segment, scored)
     else:
         title = "Training score"
         examples = dataset.examples()
@@ -103,7 +107,8 @@ def train(
 def headline(metrics: dict[str, float]) -> str:
     wanted = "AP50", "F1", "error", "mIoU"
     chosen = {name: value for name, value in metrics.items() if name.partition("/")[2] in wanted}
-    return ", ".join(f"{name} {value:.3f}" for name, value in chosen.items())
+    shown = ", ".join(f"{name} {value:.3f}" for name, value in chosen.items())
+    return shown if metrics.get("count/true") != 0 else f"{metrics['count/found']:.0f} false finds"
 
 
 def predictions(

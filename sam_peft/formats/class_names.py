@@ -63,6 +63,8 @@ def read_class_names(path: Path) -> list[str] | dict[Value, str]:
     lines = [line for line in lines if line.strip(",;") and not line.startswith("#")]
     entries = [_entry(line) for line in lines]
     rows = entries[1:] if path.suffix.lower() == ".csv" else entries
-    if rows and all(rows):
+    # In `1 seed`, `2 seed` and `3 seed`, the numbers are part of the names.
+    counted = len(rows) > 1 and len({row and row[1] for row in rows}) == 1
+    if rows and all(rows) and not (counted and re.match(r"\d+ +\w", lines[-1])):
         return dict(filter(None, entries))
     return lines[1:] if lines[:1] == [IGNORE] else lines  # LabelMe numbers that line -1.

@@ -11,8 +11,9 @@ from typing import Any
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.atomic import atomic_path
-from sam_peft.formats.files import ImageIndex, relative_link
+from sam_peft.formats.files import relative_link
 from sam_peft.formats.mask import Mask
+from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.records import Legend, Record
 from sam_peft.formats.source import IGNORE, Sheet, Source, legend_entry, stated_legend
 

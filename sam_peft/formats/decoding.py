@@ -21,6 +21,8 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 TOO_LARGE = f"more than the limit of {MAX_PIXELS // 10**6} megapixels; cut it into parts"
 
+INVERTING = np.arange(256, dtype=np.uint8)[::-1, None].repeat(3, 1)  # ImageJ's palette for masks
+
 Pixels = tuple[np.ndarray, np.ndarray | None]  # samples, and the (256, 3) palette they index
 
 
@@ -144,11 +146,12 @@ def _upright_tiff(file: IO[bytes], orientation: int) -> Pixels:
         if series.size > page.size:
             raise UserError("channels with this compression cannot be read; save it uncompressed")
         deep = page.samplesperpixel > 2 and page.bitspersample > 8
+        inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and page.bitspersample == 8
     # Both libraries turn a TIFF upright as they decode it.
     if deep:
         return _deep_colour(file)
     with Image.open(file) as image:
-        return pillow_pixels(image)
+        return (~np.asarray(image), INVERTING) if inverted else pillow_pixels(image)
 
 
 def read_pixels(path: Path) -> Pixels:

@@ -1,19 +1,23 @@
 """Finding the label files in a folder, and choosing where two label the same images."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import combinations
 from pathlib import Path
 
 from sam_peft.errors import UserError
 from sam_peft.formats.coco import is_coco, read_coco
-from sam_peft.formats.files import ImageIndex, fold, read_json, split_in, split_of, walk
+from sam_peft.formats.files import fold, read_json, split_in, split_of, walk
 from sam_peft.formats.labelme import is_labelme, read_labelme
-from sam_peft.formats.layout import by_stem, find_masks, photos, without_splits
+from sam_peft.formats.layout import find_masks, photos, without_splits
+from sam_peft.formats.likeness import look_alike, originals, sketch
 from sam_peft.formats.mask_sets import class_halves, pair_masks
+from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.source import Source
-from sam_peft.formats.via import csv_entries, is_via_csv, read_via, via_entries
+from sam_peft.formats.via import csv_entries, is_via_csv, read_via, via_entries, via_options
 from sam_peft.formats.yolo import find_yolo, read_yolo
 
 _LOG = re.compile(rb'(\{(?![^\n]*"(shapes|images|regions)")[^\n]*\}\r?\n){2}')
@@ -58,7 +62,7 @@ def _read_json_files(folder: Folder, files: list[Path], index: ImageIndex) -> No
         elif entries := via_entries(document):
             source = folder.new_source("VIA", file)
             with source.checking(file):
-                read_via(source, entries, index)
+                read_via(source, entries, index, via_options(document))
         else:
             with damaged.checking(file):
                 if not damaged.problems or _is_log(file):
@@ -83,37 +87,57 @@ def discover(path: Path) -> Folder:
         if file.suffix.lower() == ".csv" and is_via_csv(file):
             source = folder.new_source("VIA", file)
             with source.checking(file):
-                read_via(source, csv_entries(file), index)
+                read_via(source, csv_entries(file), index, {})
         elif file.suffix.lower() in (".xml", ".zip", ".geojson", ".roi"):
             folder.unread.append(file)
     for place, texts in find_yolo(files, index).items():
         read_yolo(folder.new_source("YOLO", place), texts, index, root)
-    stems = by_stem(images)
     for place, masks in find_masks(files, root).items():
-        pair_masks(folder.new_source("masks", place), masks, stems, root)
+        pair_masks(folder.new_source("masks", place), masks, index, root)
     folder.class_halves = class_halves(folder.sources)
     return folder
 
 
 def _rivals(sources: list[Source]) -> list[tuple[Source, Source]]:
-    """Pairs that label the same image or, in two formats, mostly copies of the same images."""
-    same, alike = defaultdict(list), defaultdict(list)
+    """Pairs that label the same image, or mostly copies of the same images."""
+    same = defaultdict(list)
     for source in sources:
         for image in {sheet.image for sheet in source.sheets}:
             same[image].append(source)
-        for key in {(source.split, fold(s.image.stem), s.shape) for s in source.sheets}:
-            alike[key].append(source)
     pairs = [pair for group in same.values() for pair in combinations(group, 2)]
     # One image in two splits is a mistake to report, not a choice to offer.
     pairs = [(a, b) for a, b in pairs if not (a.split and b.split and a.split != b.split)]
-    mixed = (group for group in alike.values() if len({source.format for source in group}) > 1)
-    copies = Counter(pair for group in mixed for pair in combinations(group, 2))
-    pairs += [
+    return list(dict.fromkeys(pairs + _copied(sources)))
+
+
+def _copied(sources: list[Source]) -> list[tuple[Source, Source]]:
+    """Copies have one name and the same bytes or, since converters compress anew, the same look."""
+    named: dict[object, dict[Source, Path]] = defaultdict(dict)
+    for source in sources:
+        for sheet in source.sheets:
+            named[source.split, fold(sheet.image.stem), sheet.shape][source] = sheet.image
+    shared: dict[tuple[Source, Source], list[tuple[Path, Path]]] = defaultdict(list)
+    for images in (group for group in named.values() if len(group) > 1):
+        first, kinds = originals(images.values()), defaultdict(list)
+        converted = len({source.format for source in images}) > 1
+        for source, image in images.items():
+            if converted or len(source.sheets) > 1:  # else a folder is a sample, not a labelling
+                kinds[converted or first[image]].append(source)
+        for a, b in (pair for group in kinds.values() for pair in combinations(group, 2)):
+            if a.format != b.format or first[images[a]] == first[images[b]]:
+                shared[a, b].append((images[a], images[b]))
+    sketched = cache(sketch)
+
+    def alike(images: tuple[Path, Path]) -> bool:
+        with suppress(UserError):  # A damaged image is reported once it is chosen.
+            return look_alike(*map(sketched, images))
+        return True
+
+    return [
         (a, b)
-        for (a, b), count in copies.items()
-        if a.format != b.format and 2 * count > min(len(a.sheets), len(b.sheets))
+        for (a, b), images in shared.items()
+        if 2 * len(images) > min(len(a.sheets), len(b.sheets)) and any(map(alike, images[:3]))
     ]
-    return list(dict.fromkeys(pairs))
 
 
 def _choices(sources: list[Source], root: Path) -> str:

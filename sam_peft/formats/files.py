@@ -1,13 +1,12 @@
-"""Walking a user's folder, and finding the files that its annotations name."""
+"""Walking a user's folder, and what the names in it say."""
 
+import filecmp
 import json
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import takewhile
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -60,6 +59,10 @@ def is_image(path: Path) -> bool:
 
 def is_jpeg(path: Path) -> bool:
     return path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
+
+
+def is_copy(a: Path, b: Path) -> bool:
+    return a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False)
 
 
 def walk(root: Path) -> list[Path]:
@@ -122,61 +125,3 @@ def relative_link(target: Path, file: Path) -> str:
     target, folder = target.parent.resolve() / target.name, file.parent.resolve()
     same_drive = target.drive == folder.drive
     return Path(os.path.relpath(target, folder) if same_drive else target).as_posix()
-
-
-def _shared(first: Iterable[str], second: Iterable[str]) -> int:
-    """How many leading parts two paths have in common."""
-    agree = (fold(a) == fold(b) for a, b in zip(first, second, strict=False))
-    return sum(takewhile(bool, agree))
-
-
-def nearest(images: list[Path], written: Path, label_file: Path, split: str | None) -> Path | None:
-    """Of same-named images, the one whose path ends most like `written`, nearest the labels."""
-
-    def closeness(image: Path) -> tuple[int, ...]:
-        return (
-            _shared(reversed(image.parent.parts), reversed(written.parent.parts)),
-            _shared(image.parts, label_file.parts),
-            own_split(image) == split,
-            image.name == written.name,
-            image.suffix.lower() not in APPLE_SUFFIXES,
-        )
-
-    def own_split(image: Path) -> str | None:
-        return split_of(image.parent, Path(os.path.commonpath([image, label_file])))
-
-    images = [image for image in images if not split or own_split(image) in (split, None)]
-    if len(images) < 2:
-        return images[0] if images else None
-    first, second, *_ = sorted(images, key=closeness, reverse=True)
-    if closeness(first) == closeness(second):
-        raise UserError(f"its image could be {first} or {second}; rename or remove one")
-    return first
-
-
-class ImageIndex:
-    """The images of a folder, found by the paths that another computer wrote for them."""
-
-    def __init__(self, images: Iterable[Path]) -> None:
-        self.by_stem: dict[str, list[Path]] = defaultdict(list)
-        self._walked: dict[Path, Path] = {}
-        resolve = cache(Path.resolve)
-        for image in images:
-            self.by_stem[fold(image.stem)].append(image)
-            self._walked[resolve(image.parent) / image.name] = image
-
-    def find(self, written: str, label_file: Path, split: str | None = None) -> Path:
-        """The image at `written`, or else the nearest of that name."""
-        path = Path(written.replace("\\", "/"))
-        # The system resolves `..` from where the label file really is, and so does LabelMe.
-        folder = label_file.parent.resolve() if ".." in path.parts else label_file.parent
-        exact = absolute(folder / path)
-        if not path.is_absolute() and os.path.isfile(exact):
-            return self._walked.get(exact, exact)
-        named = [i for i in self.by_stem[fold(path.stem)] if fold(i.name) == fold(path.name)]
-        if image := nearest(named, path, label_file, split):
-            return image
-        on_network = path.as_posix().startswith("//")
-        if not on_network and os.path.isfile(exact):
-            return exact
-        raise UserError(f"its image {written} is missing")

@@ -145,7 +145,12 @@ class Survey:
     problems: list[str]
 
 
-def survey(path: str | Path, task: Task | None = None, labels: str | None = None) -> Survey:
+def survey(
+    path: str | Path,
+    task: Task | None = None,
+    labels: str | None = None,
+    model: Legend | None = None,
+) -> Survey:
     if not os.path.exists(absolute(path)):
         raise UserError(f"{path}: no such file or folder")
     folder = discover(absolute(path))
@@ -160,16 +165,16 @@ def survey(path: str | Path, task: Task | None = None, labels: str | None = None
     for source in sources:
         _drop_damaged(source)
     if masks := [source for source in sources if source.format == "masks"]:
-        notes += read_mask_sets(masks, folder.class_halves, task)
+        notes += read_mask_sets(masks, folder.class_halves, task, model)
     splits = _split_sheets(sources, folder.root)
     sheets = [sheet for split in splits.values() for sheet in split]
     legend = _legend(sources, sheets, notes)
     problems = [problem for source in sources for problem in source.problems]
     data = Data(legend, {name: _records(split, legend) for name, split in splits.items()}, notes)
+    arealess = any(sheet.arealess for source in sources for sheet in source.sheets)
     if legend.classes:
         data = _settle_task(data, sources, task)
-    elif not problems:
-        arealess = any(sheet.arealess for source in sources for sheet in source.sheets)
+    elif not problems and (arealess or not (model and sheets)):
         cause = "only points, lines or shapes outside the image" if arealess else "no objects"
         problems.append(f"{path}: the labels hold {cause}; outline at least one object")
     data.notes += _remarks(folder, sources, sheets)
@@ -185,11 +190,17 @@ def refuse(problems: list[str]) -> None:
         raise UserError("\n".join(lines))
 
 
-def read_data(path: str | Path, task: Task | None = None, labels: str | None = None) -> Data:
+def read_data(
+    path: str | Path,
+    task: Task | None = None,
+    labels: str | None = None,
+    model: Legend | None = None,
+) -> Data:
     """Read a folder or an annotation file, whatever its format, splits and task.
 
     `labels` picks one of several labellings of the same images, by its format or its path.
+    `model` has the classes of a model to be scored, for which all images may be empty.
     """
-    found = survey(path, task, labels)
+    found = survey(path, task, labels, model)
     refuse(found.problems)
     return found.data

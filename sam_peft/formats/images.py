@@ -1,8 +1,9 @@
 """Images as users have them, read as upright 8-bit RGB."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,15 @@ from PIL import Image, ImageOps
 from sam_peft.errors import UserError
 from sam_peft.formats.decoding import TOO_LARGE, image_header, pillow_pixels, read_pixels
 from sam_peft.formats.files import absolute, fold, is_image, walk
-from sam_peft.formats.layout import find_masks, photos
+from sam_peft.formats.layout import photos
 from sam_peft.formats.limits import MAX_PIXELS
+from sam_peft.plural import counted
 
+log = logging.getLogger(__name__)
+
+_RAW = re.compile(
+    r"\.(cr[23]|dng|nef|arw|orf|raf|rw2|pef|czi|nd2|lif|lsm|oib|vsi|svs|ndpi|dcm|jxl)"
+)
 _FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 
 
@@ -66,11 +73,14 @@ def read_image(source: str | Path | np.ndarray | Image.Image) -> np.ndarray:
 
 
 def find_images(
-    inputs: Sequence[str | Path], exclude: Path | None = None
+    inputs: Sequence[str | Path],
+    exclude: Path | None = None,
+    taken: Callable[[Path, str], bool] = lambda path, name: False,
 ) -> list[tuple[Path, str]]:
     """The photos among files and folders, each with a relative name that no other has.
 
     Folders are searched to any depth, less masks, overlays and what is under `exclude`.
+    `taken` says whether an image's name already belongs to another, from an earlier run.
     """
     found: dict[Path, int] = {}  # how many parts of the path its name has
     skipped = exclude.resolve() if exclude else None
@@ -82,25 +92,46 @@ def find_images(
             found.setdefault(path, 1)
             continue
         files = walk(path)
-        images = photos(files, path)
-        masks = sorted(mask for group in find_masks(files, path).values() for mask in group)
-        if masks and images:
-            logging.getLogger(__name__).warning(
-                "Left out as masks: %d files, such as %s. If they are photos, give them by name.",
-                len(masks),
-                masks[0],
-            )
         if skipped and not path.resolve().is_relative_to(skipped):
-            images = [i for i in images if not i.parent.resolve().is_relative_to(skipped)]
+            inside = {
+                f for f in {file.parent for file in files} if f.resolve().is_relative_to(skipped)
+            }
+            files = [file for file in files if file.parent not in inside]
+        images = photos(files, path)
+        _tell_of_others(files, images)
         if not images:
             cause = "only masks and overlays" if any(map(is_image, files)) else "no images"
             raise UserError(f"{given}: this folder holds {cause}")
         for image in images:
             found.setdefault(image, len(image.relative_to(path).parts))
-    return list(_unique_names(found).items())
+    return list(_unique_names(found, taken).items())
 
 
-def _unique_names(depths: dict[Path, int]) -> dict[Path, str]:
+def _tell_of_others(files: list[Path], images: list[Path]) -> None:
+    """A raw file beside its JPEG needs no word."""
+    kept, stems = set(images), {image.with_suffix("") for image in images}
+    others = [file for file in files if file not in kept]
+    drawn = [file for file in others if is_image(file)]
+    raw = [f for f in others if _RAW.fullmatch(f.suffix.lower()) and f.with_suffix("") not in stems]
+    if drawn and images:
+        advice = "If they are photos, give them by name."
+        log.warning(
+            "Left out as masks or overlays: %s, such as %s. %s",
+            counted(len(drawn), "file"),
+            drawn[0],
+            advice,
+        )
+    if raw:
+        advice = "Export them as TIFF or JPEG."
+        log.warning(
+            "Left out for their format: %s, such as %s. %s",
+            counted(len(raw), "file"),
+            raw[0],
+            advice,
+        )
+
+
+def _unique_names(depths: dict[Path, int], taken: Callable[[Path, str], bool]) -> dict[Path, str]:
     """Name each path by its last `depth` parts, and by more where names would clash."""
     while True:
         names = {path: "/".join(path.parts[1:][-depth:]) for path, depth in depths.items()}
@@ -109,7 +140,8 @@ def _unique_names(depths: dict[Path, int]) -> dict[Path, str]:
         longer = {
             path: depth + 1
             for path, depth in depths.items()
-            if uses[fold(names[path].rpartition(".")[0])] > 1 and depth < len(path.parts) - 1
+            if depth < len(path.parts) - 1
+            and (uses[fold(names[path].rpartition(".")[0])] > 1 or taken(path, names[path]))
         }
         if not longer:
             return names

@@ -15,9 +15,11 @@ from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.atomic import write_text
 from sam_peft.formats.class_names import is_background
-from sam_peft.formats.files import ImageIndex, fold, relative_link
+from sam_peft.formats.files import fold, relative_link
+from sam_peft.formats.likeness import look_alike, sketch
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.outlines import outlines
+from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.records import Legend, Record
 from sam_peft.formats.source import IGNORE, Source, legend_entry, stated_legend
 
@@ -69,14 +71,17 @@ def _mask(shape: dict[str, Any], frame: tuple[int, int]) -> Mask:
 
 
 def _find_image(source: Source, file: Path, document: dict[str, Any], index: ImageIndex) -> Path:
-    """Renaming an image with its label file leaves the old name inside, so the new one leads."""
+    """An image that is copied or renamed with its label file leads over the old path inside."""
     written = str(document.get("imagePath"))
-    namesakes = [image for image in index.by_stem[fold(file.stem)] if image.parent == file.parent]
-    renamed = fold(PureWindowsPath(written).stem) != fold(file.stem)
-    if renamed and len(namesakes) == 1:
-        return namesakes[0]
+    path, namesakes = PureWindowsPath(written), index.beside(file, file.stem)
+    renamed = fold(path.stem) != fold(file.stem)
+    leading = [image for image in namesakes if renamed or fold(image.name) == fold(path.name)]
+    if image := leading[0] if len(leading) == 1 else index.at(written, file):
+        return image
     try:
-        return index.find(written, file, source.split)
+        image = index.find(written, file, source.split)
+        if not document.get("imageData") or look_alike(sketch(image), sketch(file)):
+            return image
     except UserError:
         if len(namesakes) == 1:
             return namesakes[0]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from sam_peft.formats.files import fold, folder_split, is_image, is_jpeg, words
+from sam_peft.formats.files import fold, folder_split, is_copy, is_image, is_jpeg, words
 
 _MASK_WORD = (
     "masks?|labels?|annotations?|anns?|gts?|ground ?truths?|seg|segmentations?"
@@ -74,13 +74,20 @@ def _in_mask_folders(images: list[Path], root: Path) -> dict[Path, list[Path]]:
 
 
 def _confirmed(groups: dict[Path, list[Path]], images: list[Path]) -> dict[Path, list[Path]]:
-    """A name can mislead (photos of masks, or of labels): some file must be named after a photo."""
+    """A name can mislead (photos of masks, or of labels): some file must be named after a photo.
+
+    And it must not be a copy of that photo, put beside its annotation file.
+    """
     candidates = {mask for masks in groups.values() for mask in masks}
     stems = by_stem(image for image in images if image not in candidates)
     return {
         folder: masks
         for folder, masks in groups.items()
-        if any(stem in stems for mask in masks for stem in photo_stems(mask))
+        if any(
+            stem in stems and not is_copy(mask, stems[stem][0])
+            for mask in masks
+            for stem in photo_stems(mask)
+        )
     }
 
 

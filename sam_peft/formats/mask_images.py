@@ -12,7 +12,7 @@ from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.atomic import atomic_path
 from sam_peft.formats.class_names import Value
-from sam_peft.formats.decoding import read_pixels
+from sam_peft.formats.decoding import INVERTING, read_pixels
 from sam_peft.formats.files import is_jpeg
 from sam_peft.formats.mask import Mask, paint
 from sam_peft.formats.records import Legend, Record
@@ -55,6 +55,8 @@ def _has_soft_edges(pixels: np.ndarray) -> bool:
 def read_patches(path: Path) -> tuple[list[Patch], bool]:
     """Each value's pixels, and whether soft edges were cut at half brightness."""
     pixels, palette = read_pixels(path)
+    if palette is not None and np.array_equal(palette, INVERTING):
+        palette = None  # It shows the objects in black, but their value is still 255.
     pixels = np.ascontiguousarray(_plain(pixels))
     lossy = is_jpeg(path)
     if lossy and (

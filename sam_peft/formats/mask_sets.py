@@ -17,12 +17,13 @@ from sam_peft.formats.class_names import (
     numbered_class,
     read_class_names,
 )
-from sam_peft.formats.files import fold, nearest, split_of, words
+from sam_peft.formats.files import fold, split_of, words
 from sam_peft.formats.images import image_shape
 from sam_peft.formats.layout import photo_stems
 from sam_peft.formats.limits import MAX_CLASS_VALUES
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.mask_images import VOID, Patch, read_patches
+from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.records import Legend, Task
 from sam_peft.formats.source import IGNORE, UNNAMED, Sheet, Source
 
@@ -33,21 +34,27 @@ _BLACK, _WHITE, _VOC_VOID = (0, 0, 0), (255, 255, 255), (224, 224, 192)
 Names = list[str] | dict[Value, str]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Map:
     source: Source
     sheet: Sheet
     masks: dict[Value, Mask]
 
 
-def pair_masks(
-    source: Source, masks: list[Path], photos: dict[str, list[Path]], root: Path
-) -> None:
+@dataclass
+class _Set:
+    names: Names
+    names_file: Path | None
+    sources: list[Source]
+
+
+def pair_masks(source: Source, masks: list[Path], index: ImageIndex, root: Path) -> None:
     """Give each mask its photo. The pixels are read later, for all splits together."""
     for mask in masks:
         with source.checking(mask):
-            named = next((photos[stem] for stem in photo_stems(mask) if stem in photos), [])
-            photo = nearest(named, mask.relative_to(source.path), mask, split_of(mask.parent, root))
+            named = next(filter(None, map(index.by_mask_stem.get, photo_stems(mask))), None)
+            where = mask.relative_to(source.path), mask, split_of(mask.parent, root)
+            photo = named and index.nearest(named, *where)
             if not photo:
                 raise UserError("no image has the name of this mask")
             source.sheet(photo, mask, *image_shape(mask))
@@ -97,6 +104,18 @@ def _void(maps: list[_Map]) -> set[Value]:
     mixed = numbers != {1} or any({1, VOID} <= item.masks.keys() for item in maps)
     void: set[Value] = {value for value in numbers if isinstance(value, int) and value < 0}
     return void | {_VOC_VOID} | ({VOID} if numbers and max(numbers) < 60 and mixed else set())
+
+
+def _binary(maps: list[_Map], background: Value | None) -> set[_Map]:
+    """Those that cannot hold ids, even if the others do: from another tool, say."""
+    used = {item: item.masks.keys() - {background} for item in maps}
+    several = [item for item in maps if len(used[item]) > 1]
+    sources, white = {item.source for item in several}, any(VOID in used[i] for i in several)
+    return {
+        item
+        for item, values in used.items()
+        if several and (item.source not in sources or (values == {VOID} and not white))
+    }
 
 
 def _look_like_ids(maps: list[_Map], reserved: set[Value | None], task: Task | None) -> bool:
@@ -183,11 +202,33 @@ def _name_by_class_map(objects: Sheet, classes: Sheet) -> None:
     objects.ignore = objects.ignore or classes.ignore
 
 
-def _interpret(sources: list[Source], task: Task | None) -> str:
-    names: Names = []
-    if names_file := find_above(sources[0].path, NAME_FILES):
-        with sources[0].checking(names_file):
-            names = read_class_names(names_file)
+def _add_parts(item: _Map, background: Value | None, name: str) -> None:
+    for value in item.masks.keys() - {background}:
+        item.source.remarks["One value, so each connected part is an object"] += [item.sheet.image]
+        for part in item.sheet.within_limits(shapes.parts(item.masks[value])):
+            item.sheet.add(name, part)
+
+
+def _by_names(sources: list[Source], model: Legend | None) -> list[_Set]:
+    """Folders with the same class list are one set. Those with none join it, if it is alone."""
+    sets: dict[str, _Set] = {}
+    for source in sources:
+        names: Names = []
+        if file := find_above(source.path, NAME_FILES):
+            with source.checking(file):
+                names = read_class_names(file)
+        # The masks at hand may lack the class which shows that the list counts from 1.
+        known = map(fold, model.classes) if model and model.background is not None else ()
+        if isinstance(names, list) and names and fold(names[0]) in known:
+            names = ["background", *names]
+        sets.setdefault(repr(names), _Set(names, file, [])).sources.append(source)
+    if len(sets) == 2 and (unnamed := sets.pop("[]", None)):
+        next(iter(sets.values())).sources += unnamed.sources
+    return list(sets.values())
+
+
+def _interpret(masks: _Set, task: Task | None) -> str:
+    sources, names = masks.sources, masks.names
     maps = _load(sources, names)
     if not maps:
         return ""
@@ -200,12 +241,18 @@ def _interpret(sources: list[Source], task: Task | None) -> str:
     listed = [name for name in named.values() if not is_background(name)]
     all_named = areas.keys() - reserved <= named.keys()
     many = max(len(item.masks.keys() - reserved) for item in maps) > 1
+    binary = _binary(maps, background)
+    others = [item for item in maps if item not in binary]
     if (hints & _ID_WORDS and (many or "segmentationobject" in hints)) or (
-        not hints & _CLASS_WORDS and not all_named and _look_like_ids(maps, reserved, task)
+        not hints & _CLASS_WORDS and not all_named and _look_like_ids(others, reserved, task)
     ):
+        name = listed[0] if len(listed) == 1 else UNNAMED
         for item in maps:
             with item.source.checking(item.sheet.label_file):
-                _add_ids(item, reserved, void, listed[0] if len(listed) == 1 else UNNAMED)
+                if item in binary:
+                    _add_parts(item, background, name)
+                else:
+                    _add_ids(item, reserved, void, name)
         return "Mask values are object ids. If they are classes, name them in a classes.txt."
     with sources[0].checking(sources[0].path):
         legend, meaning = _class_legend(maps, names)
@@ -217,7 +264,7 @@ def _interpret(sources: list[Source], task: Task | None) -> str:
         shown: dict[Value | None, str] = {legend.background: "background"}
         shown.update(meaning.items())
         key = ", ".join(f"{value} = {shown[value]}" for value in sorted(areas) if value in shown)
-        origin = f" (named by {names_file})" if names else ""
+        origin = f" (named by {masks.names_file})" if names else ""
         return f"Mask values{origin}: {key.replace(IGNORE, 'ignored')}."
     return ""
 
@@ -231,15 +278,19 @@ def _is_class_half(half: Source, source: Source) -> bool:
 def class_halves(sources: list[Source]) -> list[Source]:
     """VOC's SegmentationClass folders that lie beside a SegmentationObject folder."""
     masks = [source for source in sources if source.format == "masks"]
-    return [half for half in masks if any(_is_class_half(half, source) for source in masks)]
+    objects = [source for source in masks if fold(source.path.name) == "segmentationobject"]
+    return [half for half in masks if any(_is_class_half(half, source) for source in objects)]
 
 
-def read_mask_sets(sources: list[Source], halves: list[Source], task: Task | None) -> list[str]:
+def read_mask_sets(
+    sources: list[Source], halves: list[Source], task: Task | None, model: Legend | None
+) -> list[str]:
     """Fill the sheets of `sources`, with classes from VOC's `halves`. Returns lines for the log."""
-    note = _interpret(sources, task)
+    notes = [_interpret(masks, task) for masks in _by_names(sources, model)]
     halves = [half for half in halves if any(_is_class_half(half, source) for source in sources)]
     if halves:
-        _interpret(halves, "regions")
+        for masks in _by_names(halves, model):
+            _interpret(masks, "regions")
         classes = {sheet.image: sheet for half in halves for sheet in half.sheets}
         for source in sources:
             source.classes = halves[0].classes
@@ -247,5 +298,5 @@ def read_mask_sets(sources: list[Source], halves: list[Source], task: Task | Non
                 if sheet.image in classes:
                     _name_by_class_map(sheet, classes[sheet.image])
         sources[0].problems += [problem for half in halves for problem in half.problems]
-        note = "Objects are from SegmentationObject, and their classes from SegmentationClass."
-    return [note] if note else []
+        return ["Objects are from SegmentationObject, and their classes from SegmentationClass."]
+    return list(filter(None, dict.fromkeys(notes)))

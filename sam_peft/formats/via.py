@@ -10,11 +10,14 @@ import numpy as np
 
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
-from sam_peft.formats.files import ImageIndex, fold, read_text
+from sam_peft.formats.files import fold, read_text
 from sam_peft.formats.mask import Mask
+from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.source import Source
 
 _CLASS_KEYS = ("class", "label", "category", "type", "name", "names", "object", "species")
+
+Options = dict[str, dict[str, str]]
 
 
 def via_entries(document: Any) -> list[dict[str, Any]]:
@@ -26,6 +29,15 @@ def via_entries(document: Any) -> list[dict[str, Any]]:
         isinstance(entry, dict) and "filename" in entry and "regions" in entry for entry in document
     )
     return document if found else []
+
+
+def via_options(document: Any) -> Options:
+    """The words that a project file has for the numbered choices of each region attribute."""
+    attributes = document.get("_via_attributes") if isinstance(document, dict) else None
+    return {
+        key: {n: text for n, text in attribute.get("options", {}).items() if n.isdecimal() and text}
+        for key, attribute in (attributes or {}).get("region", {}).items()
+    }
 
 
 def is_via_csv(path: Path) -> bool:
@@ -58,27 +70,31 @@ def _regions(entry: dict[str, Any]) -> list[dict[str, Any]]:
     return list(filter(None, regions.values() if isinstance(regions, dict) else regions))
 
 
-def _attribute(region: dict[str, Any], key: str | None) -> str:
+def _attribute(region: dict[str, Any], key: str, options: Options) -> str:
     value = (region.get("region_attributes") or {}).get(key)
     if isinstance(value, dict):  # ticked boxes
-        return " ".join(sorted(name for name, ticked in value.items() if ticked))
-    return "" if value is None else str(value).strip()
+        chosen = sorted(name for name, ticked in value.items() if ticked)
+    else:
+        chosen = [] if value is None else [str(value).strip()]
+    return " ".join(options.get(key, {}).get(choice, choice) for choice in chosen)
 
 
-def _class_key(regions: list[dict[str, Any]]) -> str | None:
-    """VIA has only free attributes: take one named like a class, or the first with words."""
+def _values(regions: list[dict[str, Any]], options: Options) -> dict[str, list[str]]:
     values: dict[str, list[str]] = {}
     for region in regions:
         for key in region.get("region_attributes") or {}:
-            if value := _attribute(region, key):
+            if value := _attribute(region, key, options):
                 values.setdefault(key, []).append(value)
+    return values
+
+
+def _class_key(values: dict[str, list[str]], regions: int) -> str | None:
+    """VIA has only free attributes: take one named like a class, or the first with words."""
     named = [key for wanted in _CLASS_KEYS for key in values if fold(key) == wanted]
     worded = [key for key in values if not any(value.isdecimal() for value in values[key])]
     # A different value for each of many regions names individuals.
     shared = [k for k in named + worded if len(set(values[k])) < max(len(values[k]), 6)]
-    return next(
-        (key for key in shared if key in named or 2 * len(values[key]) > len(regions)), None
-    )
+    return next((key for key in shared if key in named or 2 * len(values[key]) > regions), None)
 
 
 def _mask(shape: dict[str, Any], frame: tuple[int, int]) -> Mask:
@@ -99,11 +115,18 @@ def _mask(shape: dict[str, Any], frame: tuple[int, int]) -> Mask:
     raise UserError(f"the shape {kind} is not known")
 
 
-def read_via(source: Source, entries: list[dict[str, Any]], index: ImageIndex) -> None:
+def read_via(
+    source: Source, entries: list[dict[str, Any]], index: ImageIndex, options: Options
+) -> None:
     path = source.path
-    key = _class_key([region for entry in entries for region in _regions(entry)])
+    regions = [region for entry in entries for region in _regions(entry)]
+    values = _values(regions, options)
+    key = _class_key(values, len(regions))
     if key:
         source.remarks[f"Classes are from the region attribute '{key}'"].append(path)
+    elif values:
+        unused = f"One class, as no region attribute is named like one ({', '.join(values)})"
+        source.remarks[unused].append(path)
     for entry in entries:
         with source.checking(path):
             sheet = source.sheet(index.find(entry["filename"], path, source.split), path)
@@ -115,5 +138,6 @@ def read_via(source: Source, entries: list[dict[str, Any]], index: ImageIndex) -
                     far_y = max(map(float, shape.get("all_points_y") or [0])) / sheet.frame[0]
                     if max(far_x, far_y) > 1.25:
                         raise UserError("it lies outside the image: was that resized or turned?")
-                    sheet.add(_attribute(region, key), _mask(shape, sheet.frame))
+                    name = _attribute(region, key, options) if key else ""
+                    sheet.add(name, _mask(shape, sheet.frame))
     source.leave_out_unvisited()

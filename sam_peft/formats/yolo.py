@@ -9,7 +9,8 @@ import numpy as np
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.class_names import NAME_FILES, find_above, numbered_class, read_class_names
-from sam_peft.formats.files import ImageIndex, fold, nearest, read_text, split_of
+from sam_peft.formats.files import fold, read_text, split_of
+from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.source import Sheet, Source
 
 _YAML_FILES = ("data.yaml", "dataset.yaml", "data.yml", "dataset.yml")
@@ -30,7 +31,7 @@ def find_yolo(files: list[Path], index: ImageIndex) -> dict[Path, list[Path]]:
             groups[file.parent].append(file)
     found = {}
     for folder, texts in groups.items():
-        named = {text for text in texts if index.by_stem[fold(text.stem)]}
+        named = {text for text in texts if index.by_stem[fold(text.stem)].images}
         in_labels = "labels" in map(fold, folder.parts[-2:])
         shaped = {text for text in texts if (named or in_labels) and _has_label_line(text)}
         if shaped or (named and in_labels):
@@ -90,7 +91,8 @@ def read_yolo(source: Source, files: list[Path], index: ImageIndex, root: Path) 
     boxes = []
     for file in files:
         with source.checking(file):
-            image = nearest(index.by_stem[fold(file.stem)], file, file, split_of(file.parent, root))
+            named = index.by_stem[fold(file.stem)]
+            image = index.nearest(named, file, file, split_of(file.parent, root))
             if not image:
                 raise UserError("no image has the name of this label file")
             sheet = source.sheet(image, file)

@@ -14,13 +14,14 @@ import numpy as np
 from sam_peft import __version__
 from sam_peft.datasets.scale import check_scale
 from sam_peft.errors import UserError
-from sam_peft.formats.images import find_images, read_image
+from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Legend
 from sam_peft.inference.advice import scale_advice
 from sam_peft.inference.ranks import Ranks
 from sam_peft.inference.result import Result
 from sam_peft.inference.traits import check_pixel_size
-from sam_peft.prediction.output import Job, OutputFolder, make_jobs
+from sam_peft.prediction.jobs import Job
+from sam_peft.prediction.output import OutputFolder
 from sam_peft.progress import Advance, progress_bar
 from sam_peft.visualization.panel import photo_pixels
 from sam_peft.visualization.report import Report
@@ -71,7 +72,7 @@ def predict_images(
     with ExitStack() as held:
 
         def plan() -> tuple[list[Job], list[Job]]:
-            jobs = make_jobs(find_images(inputs, exclude=out))
+            jobs = folder.jobs(inputs)
             held.enter_context(folder.claimed(jobs))
             todo = folder.prepare(jobs, settings)
             if len(todo) < len(jobs):

@@ -31,7 +31,7 @@ def evaluate(
     for note in dataset.data.notes:
         log.info(note)
     which = f"the {dataset.split} split" if len(dataset.data.splits) > 1 else "all images"
-    notes = [*model.notes, f"Scored on {which} of {Path(data).resolve().name}."]
+    notes = [*model.notes, *dataset.notes, f"Scored on {which} of {Path(data).resolve().name}."]
     if dataset.split == "train":
         notes.append(PERHAPS_SEEN)
     pairs = predictions(lambda image: model(image, scale=scale), dataset.records)

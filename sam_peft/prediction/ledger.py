@@ -8,19 +8,12 @@ from pathlib import Path
 
 from sam_peft.errors import UserError
 from sam_peft.formats.atomic import atomic_path
+from sam_peft.formats.likeness import digest
 
 
 def key_of(name: str) -> str:
     """A file name that stands for any text."""
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
-
-
-def _digest(path: Path) -> bytes:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest().encode()
 
 
 class Ledger:
@@ -42,7 +35,7 @@ class Ledger:
             path
             for path in paths
             if path.exists()
-            and not (self.wrote(path) and _digest(path) in self._page(path).read_bytes())
+            and not (self.wrote(path) and digest(path) in self._page(path).read_text())
         ]
         if theirs:
             cause = "has been edited" if self.wrote(theirs[0]) else "is not from this command"
@@ -59,5 +52,5 @@ class Ledger:
             self.check([path])
             # Listed before it is in place, and beside older digests: a kill disowns neither.
             self.book.mkdir(parents=True, exist_ok=True)
-            with self._page(path).open("ab") as page:
-                page.write(_digest(draft) + b"\n")
+            with self._page(path).open("a") as page:
+                page.write(f"{digest(draft)}\n")

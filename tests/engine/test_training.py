@@ -2,7 +2,6 @@ import json
 import logging
 import shutil
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,16 +121,36 @@ def test_a_config_in_the_work_folder_is_not_overwritten(fit, tmp_path):
     assert (tmp_path / "own.py").read_text() == text
 
 
-def records(*labels):
-    mask = Mask.from_array(np.ones((2, 2)))
-    return [
-        Record(Path(), str(index), (2, 2), [Instance(mask, label) for label in own])
-        for index, own in enumerate(labels)
-    ]
+@pytest.fixture
+def records(tmp_path):
+    def record(name, labels):
+        (tmp_path / name).write_text(name)
+        mask = Mask.from_array(np.ones((2, 2)))
+        return Record(tmp_path / name, name, (2, 2), [Instance(mask, label) for label in labels])
+
+    return lambda *labels: [record(str(index), own) for index, own in enumerate(labels)]
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_folds_part_the_images_and_share_rare_classes(seed):
+def test_copies_of_an_image_are_held_out_together(records, seed):
+    images = records(*[[0]] * 5)
+    shutil.copy(images[1].path, images[4].path)
+    folds = ["".join(record.name for record in fold) for fold in split_folds(images, 4, seed)]
+    assert sorted(folds) == ["0", "14", "2", "3"]
+
+
+@pytest.mark.parametrize(("copies", "title", "true"), [(1, "Test", 13), (3, "Training", 18)])
+def test_copies_of_training_images_are_no_test(options, discs, tmp_path, copies, title, true):
+    data = shutil.copytree(discs, tmp_path / "data")
+    for index in range(copies):
+        shutil.copy(data / f"train/train{index}.png", data / f"test/test{index}.png")
+    assert train(DEFAULT_CONFIG, options(tmp_path / "run", 2, data=data))["count/true"] == true
+    report = (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert f"{title} score" in report and "copies of training images" in report
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_folds_part_the_images_and_share_rare_classes(records, seed):
     images = records([0], [0], [0, 1], [0], [], [1], [], [2])
     folds = split_folds(images, 2, seed)
     assert sorted(record.name for fold in folds for record in fold) == list("01234567")
@@ -141,7 +160,7 @@ def test_folds_part_the_images_and_share_rare_classes(seed):
 
 
 @pytest.mark.parametrize(("labels", "folds"), [([[0], [0]], 3), ([[0], [0]], 1), ([[0], []], 2)])
-def test_impossible_folds_are_refused(labels, folds):
+def test_impossible_folds_are_refused(records, labels, folds):
     with pytest.raises(UserError, match="--folds"):
         split_folds(records(*labels), folds, 0)
 

@@ -103,12 +103,22 @@ def test_finding_skips_all_but_photos(tmp_path, save):
         "._b.PNG", "b_mask.png", "__MACOSX/c.jpg", ".cache/c.jpg", "set/masks/a.png", "new/c.jpg",
         "old/masks/z.png", "old/overlays/z.jpg",
     ]  # fmt: skip
-    for name in wanted + others:
-        save(tmp_path / name)
+    for number, name in enumerate(wanted + others):
+        save(tmp_path / name, np.full((9, 9), number, np.uint8))
     for name in ("Thumbs.db", "old/counts.csv"):
         (tmp_path / name).touch()
     (tmp_path / "set" / "loop").symlink_to(tmp_path)
     assert find_images([tmp_path], tmp_path / "new") == [(tmp_path / n, n) for n in wanted]
+
+
+def test_pictures_that_are_passed_over_are_named(tmp_path, save, caplog):
+    for name in "a.jpg", "Overlays/b.jpg", "out/overlays/a.jpg":
+        save(tmp_path / name)
+    for name in "a.CR2", "c.nd2", "notes.txt":
+        (tmp_path / name).touch()
+    assert len(find_images([tmp_path], tmp_path / "out")) == 1
+    drawn, raw = caplog.messages
+    assert "1 file," in drawn and "b.jpg" in drawn and "1 file," in raw and "c.nd2" in raw
 
 
 def test_same_names_stay_apart(tmp_path, save):

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 import weakref
 
@@ -168,6 +169,45 @@ def test_unchecked_label_files_stay_deleted_unless_their_whole_folder_is(photos,
     shutil.rmtree(out / "labelme")
     predict_images(Threshold(), [photos], out, labelme=True)
     assert len(list((out / "labelme").iterdir())) == 6
+
+
+def test_a_later_folder_with_the_same_names_gets_its_own_files_and_counts(tmp_path, out):
+    for day, count in ("may", 3), ("june", 7):
+        path = photograph(tmp_path / day / "plate.bmp", row(count))
+        os.utime(path, (1e9, 1e9))  # as from one archive, with one size and time
+    for day, name, count, calls in [
+        ("may", "plate.bmp", "3", 1),
+        ("june", "june/plate.bmp", "7", 1),
+        ("june", "june/plate.bmp", "7", 0),
+        ("may", "plate.bmp", "3", 0),
+    ]:
+        predict_images(model := Threshold(), [tmp_path / day], out)
+        assert table(out / "counts.csv")[0] == {"image": name, "class": "ripe", "count": count}
+        assert model.calls == calls
+    masks = [Image.open(out / "masks" / name) for name in ("plate.png", "june/plate.png")]
+    assert [np.max(mask) for mask in masks] == [3, 7]
+
+
+def test_moved_and_copied_photos_are_known_again(photos, out, tmp_path):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    (out / "labelme" / "2.json").write_text("mended")
+    (out / "labelme" / "3.json").unlink()
+    before = contents(out / "labelme")
+    os.utime(photos / "2.png", (1e9, 1e9))
+    os.utime(photos / "3.png", (1e9, 1e9))
+    predict_images(model := Threshold(), [photos.rename(tmp_path / "may")], out, labelme=True)
+    assert model.calls == 0 and contents(out / "labelme") == before
+
+
+def test_an_image_whose_name_grows_gets_no_second_label_file(photos, out, tmp_path):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    (out / "labelme" / "3.json").unlink()
+    for name in "2", "3":
+        photograph(tmp_path / "more" / f"{name}.png", row(6))
+    predict_images(Threshold(), [photos, tmp_path / "more"], out, labelme=True)
+    assert {"photos/2.png", "more/2.png"} < {line["image"] for line in table(out / "counts.csv")}
+    labelled = read_data(out / "labelme").splits["train"]
+    assert [len(record.instances) for record in labelled] == [6, 6, 0, 1, 2, 5]
 
 
 @pytest.mark.parametrize("theirs", ["annotations.json", "masks/other.png", "report.html"])

@@ -1,0 +1,41 @@
+"""Whether two image files are copies, or at least show one picture."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from sam_peft.formats.images import read_image
+
+
+def digest(path: Path) -> str:
+    found = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            found.update(block)
+    return found.hexdigest()
+
+
+def originals(paths: Iterable[Path]) -> dict[Path, Path]:
+    """For each file, the first of those that have its bytes."""
+    sizes = {path: path.stat().st_size for path in paths}
+    uses, first = Counter(sizes.values()), dict[str, Path]()
+    return {
+        path: first.setdefault(digest(path), path) if uses[size] > 1 else path
+        for path, size in sizes.items()
+    }
+
+
+def sketch(path: Path) -> np.ndarray:
+    """A grey copy of an image, small enough that compressing the image leaves it as it is."""
+    grey = cv2.cvtColor(read_image(path), cv2.COLOR_RGB2GRAY)
+    size = np.clip(np.array(grey.shape[::-1]) // 8, 1, 128).tolist()
+    return cv2.resize(grey, size, interpolation=cv2.INTER_AREA)
+
+
+def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two sketches are of one picture."""
+    return a.shape == b.shape and bool(cv2.absdiff(a, b).max() < 12)
