@@ -17,13 +17,15 @@ def load(
     support: str | Path | None = None,
     cnn_weights: str | None = None,
     precision: str | None = None,
+    support_scale: float | None = None,
 ) -> "Predictor | ExportedPredictor":
     """The model in an adapter file, or in an `.onnx` file that `sam-peft export` wrote.
 
     `weights` is a local file of the base weights, for a machine without a network. `device`
     defaults to CUDA or MPS where there is one. For a CDTAP model, `support` is a labelled folder
     whose classes it is to segment, and `cnn_weights` a local file of its ResNet. `precision`
-    replaces the model's own: `auto`, `float32`, `bfloat16` or `int8`.
+    replaces the model's own: `auto`, `float32`, `bfloat16` or `int8`. `support_scale` resizes the
+    support, as `scale` does an image.
     """
     if Path(path).suffix.lower() == ".onnx":
         from sam_peft.errors import UserError
@@ -37,4 +39,4 @@ def load(
 
     from sam_peft.prediction.predictor import Predictor
 
-    return Predictor(path, weights, device, support, cnn_weights, precision)
+    return Predictor(path, weights, device, support, cnn_weights, precision, support_scale)

@@ -29,7 +29,7 @@ MODEL_HELP = "an adapter.safetensors file"
 
 def _load(arguments: argparse.Namespace) -> "Model":
     support = getattr(arguments, "support", None)
-    given = arguments.cnn_weights, arguments.precision
+    given = arguments.cnn_weights, arguments.precision, arguments.scale
     return sam_peft.load(arguments.model, arguments.weights, None, support, *given)
 
 

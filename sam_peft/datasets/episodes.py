@@ -23,6 +23,7 @@ ONE_WAY = Legend("regions", ("target",), (255,))
 _FAIR_SHARE = 0.05  # a good example has at least this share of both the class and the rest
 _MOST_SUPPORT_IMAGES = 20
 _MOST_BANKED_IMAGES = 256
+_MOST_EMPTY = 0.5  # the share of queries from images with nothing labelled
 _WINDOW = 16  # the episodes over which the threshold of difference runs
 
 
@@ -118,16 +119,13 @@ class EpisodeDataset(FewShotDataset):
             self.data = align(self.data, _only(self.legend, classes))
             self.legend, kept = self.data.legend, {record.name for record in self.records}
             self.records = [r for r in self.data.splits[self.split] if r.name in kept]
-        if shots is None and views and len(self.records) > max(views, _MOST_BANKED_IMAGES):
-            shots = max(1, max(views, _MOST_BANKED_IMAGES) // len(self.legend.classes))
-            self.notes.append(
-                f"The bank of views has no room for all {len(self.records)} images. To train on "
-                "all, add --cfg-options train_dataloader.dataset.views=None."
-            )
         if shots is not None:
             self._keep_shots(shots, folder.get("held_out", ()))
+        elif views and len(self.records) > max(views, _MOST_BANKED_IMAGES):
+            self._keep_some(max(views, _MOST_BANKED_IMAGES))
         self._coverage = class_shares(self.records, len(self.legend.classes))
         self.showing = [np.flatnonzero(own) for own in self._coverage]
+        self._empty = np.flatnonzero(~self._coverage.any(0))
         if shots is None:
             chosen = choose_supports(self._coverage, _MOST_SUPPORT_IMAGES, self.seed)
             self.supports = [{self.records[index].name for index in own} for own in chosen]
@@ -147,6 +145,19 @@ class EpisodeDataset(FewShotDataset):
         names = set().union(*self.supports) - set(held_out)
         self.records = [record for record in records if record.name in names]
         self.notes.append(f"Images trained on: {shots} for each class, {len(names)} in all.")
+
+    def _keep_some(self, room: int) -> None:
+        """As many images for each class, and empty ones in their own proportion up to half."""
+        shares = class_shares(self.records, len(self.legend.classes))
+        empty = np.random.default_rng(self.seed).permutation(np.flatnonzero(~shares.any(0)))
+        empty = empty[: math.ceil(room * min(_MOST_EMPTY, len(empty) / len(self.records)))]
+        shown = choose_supports(shares, max(1, (room - len(empty)) // len(shares)), self.seed)
+        kept = sorted(set(empty).union(*shown))
+        self.notes.append(
+            f"The bank of views has no room for all {len(self.records)} images, so {len(kept)} are "
+            "trained on. For all, add --cfg-options train_dataloader.dataset.views=None."
+        )
+        self.records = [self.records[index] for index in kept]
 
     def support_images(self) -> Iterator[tuple[Labelled, set[int]]]:
         """The images that the trained model keeps as its support, each with its classes."""
@@ -204,6 +215,9 @@ class EpisodeDataset(FewShotDataset):
         label = int(rng.choice(self._labels))
         query, candidate = self._draw(label, rng), self._draw(label, rng)
         self._differences[seed] = difference(query, candidate)
+        empty = min(_MOST_EMPTY, len(self._empty) / len(self.records))
+        if empty and rng.random() < empty:
+            query = self._view(int(rng.choice(self._empty)), int(rng.integers(self._variants)))
         return rng, label, query, candidate
 
     def threshold(self, seed: int) -> float:

@@ -43,14 +43,18 @@ def split_name(data: Data, wanted: str) -> str:
     raise UserError(f"There are no {wanted} images: the splits are {', '.join(data.splits)}.")
 
 
-def unseen(records: Sequence[Record], trained: Sequence[Record], notes: list[str]) -> list[Record]:
-    """`records` without copies of the `trained` images, which would flatter a score."""
-    first = originals(record.path for record in (*trained, *records))
-    seen = {first[record.path] for record in trained}
-    if copies := [record.name for record in records if first[record.path] in seen]:
-        which = f"{counted(len(copies), 'image')}, such as {copies[0]}"
-        notes.append(f"Left out of the held-out score as copies of training images: {which}.")
-    return [record for record in records if first[record.path] not in seen]
+def unseen(
+    records: Sequence[Record], shown: Sequence[Record], kind: str
+) -> tuple[list[Record], list[str]]:
+    """`records` without copies of those `shown`, which would flatter a score; and a note of any."""
+    first = originals(record.path for record in (*shown, *records))
+    seen = {first[record.path] for record in shown}
+    new = [record for record in records if first[record.path] not in seen]
+    if len(new) == len(records):
+        return new, []
+    name = next(record.name for record in records if first[record.path] in seen)
+    which = f"{counted(len(records) - len(new), 'image')}, such as {name}"
+    return new, [f"Left out of the held-out score as copies of {kind} images: {which}."]
 
 
 def choose_shots(records: Sequence[Record], shots: int | None, seed: int) -> list[Record]:

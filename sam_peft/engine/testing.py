@@ -74,6 +74,8 @@ def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> Path:
         kind = str(metric["type"]).removeprefix("sam_peft.")
         if kind == "ReportMetric":
             report |= metric
+        elif kind == "EpisodeMetric":
+            report["episodes"] = {key: value for key, value in metric.items() if key == "size"}
         elif kind not in held:
             others.append(metric)
     asked = {"out_file": outputs.out, "show_dir": outputs.show_dir}

@@ -76,9 +76,10 @@ def train(
 
     held_out, notes = split_name(dataset.data, "test"), list(dataset.notes)
     scored = [] if folds or held_out == "train" else dataset.data.splits[held_out]
-    scored = unseen(scored, dataset.records, notes) if scored else []
-    for note in notes[len(dataset.notes) :]:
+    scored, left_out = unseen(scored, dataset.records, "training") if scored else ([], [])
+    for note in left_out:
         log.warning(note)
+        notes.append(note)
     if folds:
         title = f"Cross-validated score, {folds} folds"
         notes += fold_notes(parts, dataset.legend)

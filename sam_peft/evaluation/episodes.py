@@ -27,13 +27,15 @@ class EpisodeMetric(BaseMetric):
         self.size = size
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
-        for sample in data_samples:
-            truth, found = (
-                cv2.resize(pixels, (self.size, self.size), interpolation=cv2.INTER_NEAREST_EXACT)
-                for pixels in class_maps(sample["record"], sample["result"])
-            )
-            confusion = np.bincount((2 * truth + found)[truth >= 0], minlength=4).reshape(2, 2)
-            self.results.append((sample["episode_class"], confusion))
+        self.results += map(self.summarize, data_samples)
+
+    def summarize(self, sample: dict) -> tuple[str, np.ndarray]:
+        truth, found = (
+            cv2.resize(pixels, (self.size, self.size), interpolation=cv2.INTER_NEAREST_EXACT)
+            for pixels in class_maps(sample["record"], sample["result"])
+        )
+        confusion = np.bincount((2 * truth + found)[truth >= 0], minlength=4).reshape(2, 2)
+        return sample["episode_class"], confusion
 
     def compute_metrics(self, results: list[tuple[str, np.ndarray]]) -> dict[str, float]:
         totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 2), np.int64))

@@ -17,6 +17,7 @@ from mmengine.evaluator import BaseMetric
 from sam_peft.errors import UserError
 from sam_peft.evaluation.base import ImageMetric, check_pair
 from sam_peft.evaluation.counting import CountMetric
+from sam_peft.evaluation.episodes import EpisodeMetric
 from sam_peft.evaluation.foreground import ForegroundMetric
 from sam_peft.evaluation.matching import Matches
 from sam_peft.evaluation.objects import ObjectMetric
@@ -44,7 +45,7 @@ class _Scored:
 
     record: Record
     legend: Legend
-    summaries: dict[type[ImageMetric], Any]
+    summaries: dict[type[BaseMetric], Any]
     suggested_scale: float | None
     panel: Path
 
@@ -76,6 +77,7 @@ class ReportMetric(BaseMetric):
     """`score_results` as the one metric of a test loop. Ranks need a common file system.
 
     `show_dir` gets an overlay of each image, and `out_file` the predictions as a COCO data set.
+    `episodes` has the arguments of an `EpisodeMetric`, whose figures then lead the report.
     """
 
     default_prefix = ""
@@ -87,10 +89,12 @@ class ReportMetric(BaseMetric):
         notes: Sequence[str] = (),
         show_dir: str | Path | None = None,
         out_file: str | Path | None = None,
+        episodes: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.out_dir, self.title, self.notes = Path(out_dir), title, notes
         self.show_dir, self.out_file = show_dir, out_file
+        self.episodes = None if episodes is None else EpisodeMetric(**episodes)
         self.spool = self.out_dir / ".partial-report"
         earlier = Path(out_file).read_bytes() if out_file and Path(out_file).exists() else b""
         if earlier and b'"sam_peft"' not in earlier:
@@ -101,6 +105,8 @@ class ReportMetric(BaseMetric):
             record, result = sample["record"], sample["result"]
             image = read_image(record.path)
             scored = _score(record, result, image, self.spool)
+            if self.episodes:
+                scored.summaries[EpisodeMetric] = self.episodes.summarize(sample)
             if self.show_dir:
                 found = Record(record.path, record.name, record.shape, result.instances)
                 write_overlay(
@@ -140,7 +146,9 @@ def _found_record(scored: _Scored) -> Record:
 
 def _score(record: Record, result: Result, image: np.ndarray, spool: Path) -> _Scored:
     check_pair(record, result)
-    summaries = {metric: metric().summarize(record, result) for metric in REPORTED}
+    summaries: dict[type[BaseMetric], Any] = {
+        metric: metric().summarize(record, result) for metric in REPORTED
+    }
     panel = Panel.of(record.name, image)
     panel.draw("ignore", [Instance(mask) for mask in record.ignore])
     if matches := summaries[ObjectMetric]:
@@ -191,7 +199,7 @@ def _conclude(
         raise UserError("There is no labelled image to score.")
     metrics = {
         f"{metric.default_prefix}/{name}": value
-        for metric in REPORTED
+        for metric in scored[0].summaries
         for name, value in metric().compute_metrics([s.summaries[metric] for s in scored]).items()
     }
     write_metrics(out, metrics)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sam_peft.datasets.few_shot import FewShotDataset
+from sam_peft.datasets.few_shot import FewShotDataset, unseen
 from sam_peft.engine.testing import PERHAPS_SEEN
 from sam_peft.engine.training import headline, predictions
 from sam_peft.evaluation.scoring import score_results
@@ -32,9 +32,18 @@ def evaluate(
         log.info(note)
     which = f"the {dataset.split} split" if len(dataset.data.splits) > 1 else "all images"
     notes = [*model.notes, *dataset.notes, f"Scored on {which} of {Path(data).resolve().name}."]
+    records = dataset.records
+    if support := getattr(model, "support_records", None):
+        new, left_out = unseen(records, support, "support")
+        records = new or records
+        for note in (
+            left_out if new else ["All images are in the support, so the score is too high."]
+        ):
+            log.warning(note)
+            notes.append(note)
     if dataset.split == "train":
         notes.append(PERHAPS_SEEN)
-    pairs = predictions(lambda image: model(image, scale=scale), dataset.records)
+    pairs = predictions(lambda image: model(image, scale=scale), records)
     with TemporaryDirectory() as drafts:
         metrics = score_results(pairs, model.legend, Path(drafts), title="Evaluation", notes=notes)
         for name in files:

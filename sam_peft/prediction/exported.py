@@ -62,6 +62,8 @@ class ExportedPredictor:
     def __init__(self, path: str | Path) -> None:
         need_packages("onnxruntime")
         encode, settings = _open(Path(path))
+        if "legend" not in settings:
+            raise UserError(f"{path} is the second file of an export. Give the one beside it.")
         self.legend, self.notes = legend_from(settings["legend"]), settings["notes"]
         self.identity, stage = settings["identity"], None
         if fields := settings.get("objects"):

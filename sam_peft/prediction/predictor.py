@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -12,16 +13,20 @@ import torch
 from mmengine.device import get_device
 
 from sam_peft.datasets.episodes import EpisodeDataset
+from sam_peft.datasets.scale import check_scale
 from sam_peft.engine.adapter_file import build_model, read_adapter
 from sam_peft.engine.identity import contents
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
+from sam_peft.formats.records import Record
 from sam_peft.inference.result import Result
 from sam_peft.models.sam.precision import check_precision
 from sam_peft.models.segmentors.tavp import TAVP
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+log = logging.getLogger(__name__)
 
 # A new support set keeps the trained working scale unless its own is further off than this.
 _SCALE_OCTAVES = 2
@@ -32,6 +37,17 @@ def _default_device() -> str:
     if get_device() == "cuda" and "LOCAL_RANK" in os.environ:
         return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
     return get_device()
+
+
+def _read_support(folder: str | Path, crop: int) -> EpisodeDataset:
+    try:
+        return EpisodeDataset(
+            data_root=str(folder), task="regions", views=None, scale={"crop": crop}
+        )
+    except UserError as error:
+        problem, choice, _ = str(error).partition("Choose one: --labels")
+        advice = "As the support, give the file or subfolder of one labelling." if choice else ""
+        raise UserError(problem + advice) from error
 
 
 class Predictor:
@@ -45,6 +61,7 @@ class Predictor:
         support: str | Path | None = None,
         cnn_weights: str | None = None,
         precision: str | None = None,
+        support_scale: float | None = None,
     ) -> None:
         adapter = read_adapter(path)
         backbone = {"weights": str(weights)} if weights else {}
@@ -56,23 +73,30 @@ class Predictor:
         self.module = build_model(adapter, **backbone).to(device or _default_device())
         self.legend, self.notes = self.module.legend, adapter.notes
         self._path, self._as_trained = path, (self.identity, self.notes, self.module.scale)
+        self.support_records: list[Record] = []
         if support is not None:
-            self.use_support(support)
+            self.use_support(support, support_scale)
 
-    def use_support(self, folder: str | Path) -> None:
-        """From now on segment the classes that are labelled in `folder`. It is encoded once."""
+    def use_support(self, folder: str | Path, scale: float | None = None) -> None:
+        """From now on segment the classes that are labelled in `folder`. It is encoded once.
+
+        `scale` resizes its images, as it does the image of a call.
+        """
         if not isinstance(self.module, TAVP):
             raise UserError(f"{self._path}: --support needs a model trained with --config cdtap.")
-        identity, notes, scale = self._as_trained
-        crop = {"crop": self.module.tiling.size}
-        shown = EpisodeDataset(data_root=str(folder), task="regions", views=None, scale=crop)
+        check_scale(scale)
+        identity, notes, working = self._as_trained
+        shown = _read_support(folder, self.module.tiling.size)
         shape = shown.records[0].shape
-        if abs(np.log2(shown.scale.zoom(shape) / scale.zoom(shape)).mean()) > _SCALE_OCTAVES:
-            scale = shown.scale
-        self.module.use_support(shown.support_images(), shown.legend, scale)
-        self.legend = shown.legend
+        octaves = np.log2(shown.scale.zoom(shape) / working.zoom(shape)).mean()
+        if scale is None and abs(octaves) > _SCALE_OCTAVES:
+            working = shown.scale
+            log.info("The support is far from the trained working scale, so its own is used.")
+        self.module.use_support(shown.support_images(), shown.legend, working, scale)
+        self.legend, names = shown.legend, set().union(*shown.supports)
+        self.support_records = [record for record in shown.records if record.name in names]
         self.notes = [*notes, f"The classes are those of the support set {Path(folder).name}."]
-        both = json.dumps([identity, asdict(self.legend), contents(shown)])
+        both = json.dumps([identity, asdict(self.legend), contents(shown), scale and float(scale)])
         self.identity = hashlib.sha256(both.encode()).hexdigest()
 
     def __call__(

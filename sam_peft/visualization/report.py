@@ -28,6 +28,8 @@ HEADLINES = {
     "regions/mIoU": ("Mean IoU", "{:.3f}", "overlap with the labels; 1 is perfect"),
     "regions/mDice": ("Mean Dice", "{:.3f}", "F1 score of the pixels"),
     "regions/accuracy": ("Pixel accuracy", "{:.1%}", "of the pixels have the right class"),
+    "episodes/mIoU": ("mIoU", "{:.3f}", "the benchmark's mean over classes"),
+    "episodes/FB-IoU": ("FB-IoU", "{:.3f}", "the mean for foreground and background"),
 }
 
 
@@ -129,10 +131,12 @@ def _cards(report: Report, lines: list[_Line]) -> list[tuple[str, str, str]]:
     """The headline figures: name, value and explanation."""
     cards = [("Images", f"{len(lines):,}", "")]
     if report.metrics is not None:
+        # Region metrics pool the episodes of all classes, and would be taken for the benchmark's.
+        group = "episodes/" if "episodes/mIoU" in report.metrics else ""
         return cards + [
             (name, layout.format(report.metrics[key]), meaning)
             for key, (name, layout, meaning) in HEADLINES.items()
-            if key in report.metrics
+            if key in report.metrics and key.startswith(group)
         ]
     totals = np.array([line.found.sum() for line in lines])
     if lines and report.legend.task == "objects":

@@ -1,5 +1,6 @@
 """Training episodes and the benchmark's test episodes."""
 
+import cv2
 import numpy as np
 import pytest
 
@@ -34,6 +35,21 @@ def test_shots_bound_the_images_that_training_sees(fields):
     assert {record.name for record in dataset.records} == set().union(*dataset.supports)
     with pytest.raises(UserError, match="there are 4"):
         EpisodeDataset(5, data_root=fields)
+
+
+@pytest.mark.parametrize(("images", "kept"), [(8, 8), (300, 256)])
+def test_empty_images_are_queries_and_never_support(tmp_path, images, kept):
+    for index in range(images):
+        mask = np.pad(np.full((8, 8), 255 * bool(index % 4), np.uint8), 4)
+        cv2.imwrite(str(tmp_path / f"{index}.png"), mask // 2 + 9)
+        cv2.imwrite(str(tmp_path / f"{index}_mask.png"), mask)
+    dataset = EpisodeDataset(data_root=tmp_path, pipeline=VIEWS[:1], scale={"crop": 96})
+    empty = {record.name for record in dataset.records if not record.instances}
+    assert (len(dataset), len(empty)) == (kept, kept / 4)
+    assert len(dataset.supports[0]) == min(20, kept - len(empty))
+    drawn = [dataset[0, seed]["data_samples"].episode for seed in range(100)]
+    assert 12 < sum(episode.query.record.name in empty for episode in drawn) < 38
+    assert not empty & {view.record.name for one in drawn for view in one.supports[0]}
 
 
 def test_left_out_classes_become_background(fields):

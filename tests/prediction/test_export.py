@@ -20,6 +20,8 @@ def test_an_exported_model_predicts_what_torch_does(trained, discs, tmp_path):
     assert main(["evaluate", str(exported), str(discs), "--out", str(tmp_path / "score")]) == 0
     assert json.loads((tmp_path / "score" / "metrics.json").read_text())["objects/AP50"] > 0.9
 
+    with pytest.raises(UserError, match="second file"):
+        sam_peft.load(tmp_path / "discs.instances.onnx")
     (tmp_path / "discs.instances.onnx").write_bytes(b"cut short")
     with pytest.raises(UserError, match=r"discs\.instances\.onnx: damaged"):
         sam_peft.load(exported)

@@ -116,23 +116,31 @@ class TAVP(Segmentor):
         self.trained_axes = class_axes(self.support.prototypes)
 
     def use_support(
-        self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend, scale: WorkingScale
+        self,
+        images: Iterable[tuple[Labelled, Container[int]]],
+        legend: Legend,
+        scale: WorkingScale,
+        resize: float | None = None,
     ) -> None:
-        """From now on segment the classes of `legend`, as `images` show them."""
-        self._keep(self.encode_support(images, legend, scale))
+        """From now on segment the classes of `legend`, as `images` show them, times `resize`."""
+        self._keep(self.encode_support(images, legend, scale, resize))
         self.keep_scale(scale)
         self.legend = legend
 
     @torch.no_grad()
     def encode_support(
-        self, images: Iterable[tuple[Labelled, Container[int]]], legend: Legend, scale: WorkingScale
+        self,
+        images: Iterable[tuple[Labelled, Container[int]]],
+        legend: Legend,
+        scale: WorkingScale,
+        resize: float | None = None,
     ) -> Support:
         """Encode each image once, for the classes that come with it."""
         if self.auto_prompt is None:
             raise UserError("This model was trained without the CDTAP branch: it takes no support.")
         classes: list[list[Example]] = [[] for _ in legend.classes]
         for (image, record), labels in images:
-            resized = self.tiling.resize(image, scale.shape(image.shape, None))
+            resized = self.tiling.resize(image, scale.shape(image.shape, resize))
             with self.autocast():
                 maps = self.tiling.blend(resized, self._levels_of_tiles)
             levels = [level.movedim(2, 0) for level in maps]

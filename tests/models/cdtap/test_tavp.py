@@ -116,6 +116,31 @@ def test_predicting_again_with_another_support_gives_new_masks(folder, fields, s
         assert iou(cv2.imread(str(out / "masks/test0.png"), 0) == 255, fields, value) > 0.7
 
 
+@pytest.mark.parametrize("times", [3, 6])
+def test_a_scale_resizes_the_support_too(folder, support, times):
+    shown = support("water", lambda classes: classes == 2)
+    plain = sam_peft.load(folder, support=shown).module
+    for path in shown.rglob("*.png"):
+        cv2.imwrite(str(path), cv2.imread(str(path)).repeat(times, 0).repeat(times, 1))
+    large = sam_peft.load(folder, support=shown, support_scale=1 / times).module
+    assert large.scale == plain.scale
+    assert (
+        torch.cosine_similarity(large.support.prototypes, plain.support.prototypes, -1).min() > 0.99
+    )
+
+
+def test_the_support_is_not_scored(folder, fields, tmp_path):
+    shown = shutil.copytree(fields / "test", tmp_path / "shown")
+    shutil.copy(fields / "classes.txt", shown)
+    for path in shown.rglob("test[12].png"):
+        path.unlink()
+    arguments = "evaluate", folder, fields, "--support", shown, "--out", tmp_path / "out"
+    assert main(list(map(str, arguments))) == 0
+    report = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "copies of support images" in report
+    assert report.count("test0.png") == 1 and "test1.png" in report
+
+
 def test_an_empty_or_a_full_support_mask_is_refused(folder, fields, support):
     model = sam_peft.load(folder)
     before = model.identity, model.legend, model.module.logits(np.zeros((9, 9, 3), np.uint8))
@@ -156,6 +181,8 @@ def test_the_benchmark_protocol(folder, options, tmp_path):
     metrics = run_test("cdtap/deepglobe_5shot", adapter, options(tmp_path, 1, **few))
     assert metrics["episodes/mIoU"] > 0.8 and metrics["episodes/FB-IoU"] > 0.8
     assert json.loads((tmp_path / "test" / "metrics.json").read_text()) == metrics
+    report = (tmp_path / "test" / "report.html").read_text(encoding="utf-8")
+    assert "FB-IoU" in report and "Mean IoU" not in report
 
 
 def test_a_config_may_name_its_own_report(folder, options, tmp_path):
