@@ -71,6 +71,17 @@ def _read_json_files(folder: Folder, files: list[Path], index: ImageIndex) -> No
             folder.sources.append(damaged)
 
 
+def _refuse_strays(sources: list[Source], strays: dict[tuple[Path, Path], Path]) -> None:
+    for source in sources:
+        for sheet in source.sheets:
+            if home := strays.get((sheet.label_file, sheet.image)):
+                source.problems.append(
+                    f"{sheet.label_file}: its image {home / sheet.image.name} is missing. "
+                    f"If that is {sheet.image}, copy it there."
+                )
+        source.sheets = [s for s in source.sheets if (s.label_file, s.image) not in strays]
+
+
 def discover(path: Path) -> Folder:
     """Read every labelling in a folder, or the one in a file, each with its own problems."""
     root = path if path.is_dir() else path.parent
@@ -94,6 +105,7 @@ def discover(path: Path) -> Folder:
         read_yolo(folder.new_source("YOLO", place), texts, index, root)
     for place, masks in find_masks(files, root).items():
         pair_masks(folder.new_source("masks", place), masks, index, root)
+    _refuse_strays(folder.sources, index.strays())
     folder.class_halves = class_halves(folder.sources)
     return folder
 
@@ -121,7 +133,8 @@ def _copied(sources: list[Source]) -> list[tuple[Source, Source]]:
         first, kinds = originals(images.values()), defaultdict(list)
         converted = len({source.format for source in images}) > 1
         for source, image in images.items():
-            if converted or len(source.sheets) > 1:  # else a folder is a sample, not a labelling
+            # Of many folders with one image, each is a sample and not a labelling.
+            if len(source.sheets) > 1 or (converted and len(images) < 9):
                 kinds[converted or first[image]].append(source)
         for a, b in (pair for group in kinds.values() for pair in combinations(group, 2)):
             if a.format != b.format or first[images[a]] == first[images[b]]:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -73,16 +73,18 @@ def read_image(source: str | Path | np.ndarray | Image.Image) -> np.ndarray:
 
 
 def find_images(
-    inputs: Sequence[str | Path],
-    exclude: Path | None = None,
-    taken: Callable[[Path, str], bool] = lambda path, name: False,
+    inputs: Sequence[str | Path], exclude: Path | None = None
 ) -> list[tuple[Path, str]]:
-    """The photos among files and folders, each with a relative name that no other has.
+    """The photos among files and folders, each with a relative name that no other has."""
+    return list(unique_names(gather_images(inputs, exclude)).items())
+
+
+def gather_images(inputs: Sequence[str | Path], exclude: Path | None) -> dict[Path, int]:
+    """Each photo, with the number of parts of its path that lie inside its input.
 
     Folders are searched to any depth, less masks, overlays and what is under `exclude`.
-    `taken` says whether an image's name already belongs to another, from an earlier run.
     """
-    found: dict[Path, int] = {}  # how many parts of the path its name has
+    found: dict[Path, int] = {}
     skipped = exclude.resolve() if exclude else None
     for given in inputs:
         path = absolute(given)
@@ -104,7 +106,7 @@ def find_images(
             raise UserError(f"{given}: this folder holds {cause}")
         for image in images:
             found.setdefault(image, len(image.relative_to(path).parts))
-    return list(_unique_names(found, taken).items())
+    return found
 
 
 def _tell_of_others(files: list[Path], images: list[Path]) -> None:
@@ -131,17 +133,16 @@ def _tell_of_others(files: list[Path], images: list[Path]) -> None:
         )
 
 
-def _unique_names(depths: dict[Path, int], taken: Callable[[Path, str], bool]) -> dict[Path, str]:
-    """Name each path by its last `depth` parts, and by more where names would clash."""
+def unique_names(depths: dict[Path, int], taken: Container[str] = ()) -> dict[Path, str]:
+    """Name each path by its last `depth` parts, and by more where stems clash or are `taken`."""
     while True:
         names = {path: "/".join(path.parts[1:][-depth:]) for path, depth in depths.items()}
-        folders = {(fold(names[path].rpartition(".")[0]), path.parent) for path in names}
-        uses = Counter(stem for stem, _ in folders)
+        stems = {path: fold(name.rpartition(".")[0]) for path, name in names.items()}
+        uses = Counter(stem for stem, _ in {(stem, path.parent) for path, stem in stems.items()})
         longer = {
             path: depth + 1
             for path, depth in depths.items()
-            if depth < len(path.parts) - 1
-            and (uses[fold(names[path].rpartition(".")[0])] > 1 or taken(path, names[path]))
+            if depth < len(path.parts) - 1 and (uses[stems[path]] > 1 or stems[path] in taken)
         }
         if not longer:
             return names

@@ -71,11 +71,12 @@ def _mask(shape: dict[str, Any], frame: tuple[int, int]) -> Mask:
 
 
 def _find_image(source: Source, file: Path, document: dict[str, Any], index: ImageIndex) -> Path:
-    """An image that is copied or renamed with its label file leads over the old path inside."""
+    """An image that was renamed with its label file, or copied with a predicted one, leads."""
     written = str(document.get("imagePath"))
     path, namesakes = PureWindowsPath(written), index.beside(file, file.stem)
     renamed = fold(path.stem) != fold(file.stem)
-    leading = [image for image in namesakes if renamed or fold(image.name) == fold(path.name)]
+    copied = fold(path.name) if "sam_peft" in document else None
+    leading = [image for image in namesakes if renamed or fold(image.name) == copied]
     if image := leading[0] if len(leading) == 1 else index.at(written, file):
         return image
     try:

@@ -37,5 +37,10 @@ def sketch(path: Path) -> np.ndarray:
 
 
 def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether two sketches are of one picture."""
-    return a.shape == b.shape and bool(cv2.absdiff(a, b).max() < 12)
+    """Whether two sketches are of one picture, whatever was done to its contrast."""
+
+    def explains(x: np.ndarray, y: np.ndarray) -> bool:
+        in_order = y.ravel()[np.argsort(x, None, "stable")]
+        return bool(cv2.absdiff(in_order, np.sort(y, None)).max() < 12)
+
+    return a.shape == b.shape and (explains(a, b) or explains(b, a))

@@ -1,6 +1,6 @@
 """What the values of a set of mask images mean: object ids, classes, background or void."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -107,15 +107,18 @@ def _void(maps: list[_Map]) -> set[Value]:
 
 
 def _binary(maps: list[_Map], background: Value | None) -> set[_Map]:
-    """Those that cannot hold ids, even if the others do: from another tool, say."""
-    used = {item: item.masks.keys() - {background} for item in maps}
-    several = [item for item in maps if len(used[item]) > 1]
-    sources, white = {item.source for item in several}, any(VOID in used[i] for i in several)
-    return {
-        item
-        for item, values in used.items()
-        if several and (item.source not in sources or (values == {VOID} and not white))
-    }
+    """Beside masks with many values, those of a folder that gives all its objects one value."""
+    if max(len(item.masks) for item in maps) <= 5:
+        return set()
+    folders, binary = defaultdict(list), set[_Map]()
+    for item in maps:
+        folders[item.source].append(item)
+    for own in folders.values():
+        values = {value for item in own for value in item.masks} - {background}
+        masks = (item.masks[value] for item in own for value in values & item.masks.keys())
+        if len(values) == 1 and (VOID in values or median(map(shapes.count_parts, masks)) >= 3):
+            binary.update(own)
+    return binary
 
 
 def _look_like_ids(maps: list[_Map], reserved: set[Value | None], task: Task | None) -> bool:
@@ -135,6 +138,10 @@ def _look_like_ids(maps: list[_Map], reserved: set[Value | None], task: Task | N
     return likely and sum(whole) >= (0.6 if most >= 20 else 0.8) * len(whole)
 
 
+def _mostly_zero(areas: Counter[Value]) -> bool:
+    return areas[0] > 0.8 * areas.total()
+
+
 def _named_values(names: Names, areas: Counter[Value]) -> dict[Value, str]:
     if isinstance(names, dict):
         return names
@@ -149,7 +156,7 @@ def _named_values(names: Names, areas: Counter[Value]) -> dict[Value, str]:
         return dict(enumerate(names))
     # A list may leave the background out, and so count from 1.
     spare = len(names) - max(numbers, default=0)
-    from_one = spare <= 0 or (spare > 1 and areas[0] > 0.8 * areas.total())
+    from_one = spare <= 0 or (spare > 1 and _mostly_zero(areas))
     return dict(enumerate(["background", *names] if from_one else names))
 
 
@@ -209,7 +216,7 @@ def _add_parts(item: _Map, background: Value | None, name: str) -> None:
             item.sheet.add(name, part)
 
 
-def _by_names(sources: list[Source], model: Legend | None) -> list[_Set]:
+def _by_names(sources: list[Source]) -> list[_Set]:
     """Folders with the same class list are one set. Those with none join it, if it is alone."""
     sets: dict[str, _Set] = {}
     for source in sources:
@@ -217,17 +224,13 @@ def _by_names(sources: list[Source], model: Legend | None) -> list[_Set]:
         if file := find_above(source.path, NAME_FILES):
             with source.checking(file):
                 names = read_class_names(file)
-        # The masks at hand may lack the class which shows that the list counts from 1.
-        known = map(fold, model.classes) if model and model.background is not None else ()
-        if isinstance(names, list) and names and fold(names[0]) in known:
-            names = ["background", *names]
         sets.setdefault(repr(names), _Set(names, file, [])).sources.append(source)
     if len(sets) == 2 and (unnamed := sets.pop("[]", None)):
         next(iter(sets.values())).sources += unnamed.sources
     return list(sets.values())
 
 
-def _interpret(masks: _Set, task: Task | None) -> str:
+def _interpret(masks: _Set, task: Task | None, model: Legend | None) -> str:
     sources, names = masks.sources, masks.names
     maps = _load(sources, names)
     if not maps:
@@ -236,6 +239,10 @@ def _interpret(masks: _Set, task: Task | None) -> str:
     background = _background(areas)
     void = _void(maps)
     reserved = {background, *void}
+    # The masks at hand may lack the class which shows that the list counts from 1.
+    known = map(fold, model.classes) if model and model.background is not None else ()
+    if isinstance(names, list) and names and fold(names[0]) in known and _mostly_zero(areas):
+        names = ["background", *names]
     hints = {*words(sources[0].path.name), *words(maps[0].sheet.label_file.stem)[-1:]}
     named = _named_values(names, areas)
     listed = [name for name in named.values() if not is_background(name)]
@@ -286,11 +293,11 @@ def read_mask_sets(
     sources: list[Source], halves: list[Source], task: Task | None, model: Legend | None
 ) -> list[str]:
     """Fill the sheets of `sources`, with classes from VOC's `halves`. Returns lines for the log."""
-    notes = [_interpret(masks, task) for masks in _by_names(sources, model)]
+    notes = [_interpret(masks, task, model) for masks in _by_names(sources)]
     halves = [half for half in halves if any(_is_class_half(half, source) for source in sources)]
     if halves:
-        for masks in _by_names(halves, model):
-            _interpret(masks, "regions")
+        for masks in _by_names(halves):
+            _interpret(masks, "regions", model)
         classes = {sheet.image: sheet for half in halves for sheet in half.sheets}
         for source in sources:
             source.classes = halves[0].classes

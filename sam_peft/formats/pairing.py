@@ -60,8 +60,7 @@ class ImageIndex:
             self.by_stem[fold(image.stem)].images.append(image)
             self._by_name[fold(image.name)].images.append(image)
             self._walked[resolve(image.parent) / image.name] = image
-        by_use = sorted(images, key=lambda image: len(self._by_name[fold(image.name)].images))
-        self._commonest = {image.parent: image for image in by_use}
+        self._paired: dict[tuple[Path, Path], list[tuple[Path, Path]]] = defaultdict(list)
 
     def beside(self, label_file: Path, stem: str) -> list[Path]:
         near = self.by_stem[fold(stem)].closest(Path(), label_file, bool)
@@ -70,22 +69,41 @@ class ImageIndex:
     def nearest(
         self, named: Namesakes, written: Path, label_file: Path, split: str | None
     ) -> Path | None:
-        """The closest of `named`, unless it only has the name of an image that is missing."""
+        """The closest of `named` that is of no other split."""
 
         def rank(image: Path) -> tuple[bool, ...]:
             own = _own_split(image, label_file) == split
             return own, image.name == written.name, image.suffix.lower() not in APPLE_SUFFIXES
 
-        where = written, label_file, partial(_fits, label_file, split)
-        if not (images := named.closest(*where)):
+        if not (images := named.closest(written, label_file, partial(_fits, label_file, split))):
             return None
         first, *rest = sorted(images, key=rank, reverse=True)
         if rest and rank(first) == rank(rest[0]):
             raise UserError(f"its image could be {first} or {rest[0]}; rename or remove one")
-        # A closer folder may give this folder's names to other photos, as of another day.
-        sibling = self._commonest[first.parent]
-        twins = self._by_name[fold(sibling.name)].closest(*where)
-        return first if sibling in twins or is_copy(sibling, twins[0]) else None
+        return self._pair(first, written, label_file)
+
+    def _pair(self, image: Path, written: Path, label_file: Path) -> Path:
+        self._paired[label_file.parent, written.parent].append((label_file, image))
+        return image
+
+    def strays(self) -> dict[tuple[Path, Path], Path]:
+        """Label files and images that were paired wrongly, each with the folder that lacks one.
+
+        Their fellows passed over other photos of their own names in this image's folder, which
+        must be of another day, say.
+        """
+        strays: dict[tuple[Path, Path], Path] = {}
+        for pairs in self._paired.values():
+            images = [image for _, image in pairs]
+            if len({image.parent for image in images}) > 1:
+                homes = {
+                    other.parent: image.parent
+                    for image in images
+                    for other in self._by_name[fold(image.name)].images
+                    if other.parent != image.parent and not is_copy(other, image)
+                }
+                strays |= {pair: homes[pair[1].parent] for pair in pairs if pair[1].parent in homes}
+        return strays
 
     def at(self, written: str, label_file: Path) -> Path | None:
         """The file that `written` leads to from `label_file`, if it is a relative path."""
@@ -94,7 +112,7 @@ class ImageIndex:
         folder = label_file.parent.resolve() if ".." in path.parts else label_file.parent
         exact = absolute(folder / path)
         found = not path.is_absolute() and os.path.isfile(exact)
-        return self._walked.get(exact, exact) if found else None
+        return self._pair(self._walked.get(exact, exact), path, label_file) if found else None
 
     def find(self, written: str, label_file: Path, split: str | None = None) -> Path:
         """The image at `written`, or else the nearest of that name."""

@@ -37,6 +37,7 @@ def via_options(document: Any) -> Options:
     return {
         key: {n: text for n, text in attribute.get("options", {}).items() if n.isdecimal() and text}
         for key, attribute in (attributes or {}).get("region", {}).items()
+        if attribute.get("type") != "image"
     }
 
 
@@ -121,7 +122,7 @@ def read_via(
     path = source.path
     regions = [region for entry in entries for region in _regions(entry)]
     values = _values(regions, options)
-    key = _class_key(values, len(regions))
+    key = _class_key(_values(regions, {}), len(regions)) or _class_key(values, len(regions))
     if key:
         source.remarks[f"Classes are from the region attribute '{key}'"].append(path)
     elif values:

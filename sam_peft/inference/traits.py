@@ -94,8 +94,12 @@ def _length_and_width(mask: Mask, moments: Moments) -> tuple[float, float]:
     The smallest rectangle round a seed or a pointed leaf often lies askew, and is too short.
     """
     rims, _ = cv2.findContours(mask.crop.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    angle = math.atan2(2 * moments["mu11"], moments["mu20"] - moments["mu02"]) / 2
-    cos, sin = math.cos(angle), math.sin(angle)
-    sides = np.ptp(np.concatenate(rims)[:, 0] @ ((cos, -sin), (sin, cos)), axis=0).tolist()
+    rim = np.concatenate(rims)[:, 0]
+    slant = 2 * moments["mu11"], moments["mu20"] - moments["mu02"]
+    if math.hypot(*slant) > 0.1 * (moments["mu20"] + moments["mu02"]):
+        cos, sin = math.cos(angle := math.atan2(*slant) / 2), math.sin(angle)
+        sides = np.ptp(rim @ ((cos, -sin), (sin, cos)), axis=0).tolist()
+    else:  # a disc or a square has no such axes
+        sides = cv2.minAreaRect(rim)[1]
     # The rims run through pixel centres, half a pixel inside the outline.
     return max(sides) + 1, min(sides) + 1

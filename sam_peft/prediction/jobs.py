@@ -1,37 +1,21 @@
 """The images of one run of `predict`, and how to know them again in the next."""
 
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 
 from sam_peft.formats.atomic import write_text
-from sam_peft.formats.files import relative_link
+from sam_peft.formats.files import fold, relative_link, unique_stems
+from sam_peft.formats.images import unique_names
 from sam_peft.formats.likeness import digest
 
 
 @dataclass(frozen=True)
-class Job:
-    """An image, and the stem of its own output files.
-
-    `status` is its size and time before it was read. If it is `labelled`, an earlier run wrote it
-    a LabelMe file, which the user has mended or taken out, perhaps, and which must not come back.
-    """
-
-    path: Path
-    name: str
-    stem: str
-    status: list[int] | None
-    labelled: bool = False
-
-
-def status_of(path: Path) -> list[int] | None:
-    """None for a dangling link. Reading it reports that."""
-    return [(found := path.stat()).st_size, found.st_mtime_ns] if path.exists() else None
-
-
-@dataclass(frozen=True)
 class Origin:
-    """The image from which the files of one stem were made. `link` leads to it from `book`."""
+    """An image that was done: the link to it from this note's folder, and its size and time."""
 
     name: str
     stem: str
@@ -40,26 +24,77 @@ class Origin:
     digest: str | None
 
     @classmethod
-    def of(cls, job: Job, book: Path) -> "Origin":
-        content = digest(job.path) if status_of(job.path) == job.status else None
-        return cls(job.name, job.stem, link_to(job.path, book), job.status, content)
-
-    @classmethod
     def read(cls, file: Path) -> "Origin":
         return cls(**json.loads(file.read_bytes()))
 
     def write(self, file: Path) -> None:
         write_text(file, json.dumps(asdict(self)))
 
-    def is_at(self, path: Path, book: Path) -> bool:
-        return self.link == link_to(path, book)
 
-    def is_same(self, path: Path, book: Path) -> bool:
-        """Whether `path` holds this image. It is read only if it was moved, copied or saved."""
-        if not (status := status_of(path)) or not self.status or status[0] != self.status[0]:
-            return False
-        return (status == self.status and self.is_at(path, book)) or digest(path) == self.digest
+@dataclass(frozen=True)
+class Job:
+    """An image and the stem of its own output files. `same` is its earlier self, if unchanged."""
+
+    path: Path
+    name: str
+    stem: str
+    link: str
+    status: list[int] | None
+    same: Origin | None = None
+
+    def origin(self) -> Origin:
+        """It has no digest if the file has changed since the run began."""
+        content = None
+        if _status(self.path) == self.status:
+            content = self.same.digest if self.same else digest(self.path)
+        return Origin(self.name, self.stem, self.link, self.status, content)
 
 
-def link_to(path: Path, book: Path) -> str:
-    return relative_link(path, book / "entry")
+def _status(path: Path) -> list[int] | None:
+    """None for a dangling link. Reading it reports that."""
+    return [(found := path.stat()).st_size, found.st_mtime_ns] if path.exists() else None
+
+
+def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) -> list[Job]:
+    """An image that was done keeps its name, also if it was moved or changed; others get new ones.
+
+    `depths` is from `gather_images`, and the links of the `earlier` images start from `folder`.
+    """
+    links = {path: relative_link(path, folder / "origin") for path in depths}
+    statuses, content = {path: _status(path) for path in depths}, cache(digest)
+    at, namesakes = {one.link: one for one in earlier}, defaultdict[str, dict](dict)
+    for one in earlier:
+        namesakes[PurePosixPath(one.link).name][one.digest] = one
+    known, free = dict[Path, tuple[Origin, bool]](), {one.stem for one in earlier}
+
+    def in_place(path: Path) -> Origin | None:
+        one, status = at.get(links[path]), statuses[path]
+        return (
+            one
+            if one and status and (status == one.status or content(path) == one.digest)
+            else None
+        )
+
+    def moved(path: Path) -> Origin | None:
+        others = namesakes.get(path.name)
+        return others.get(content(path)) if others and statuses[path] else None
+
+    def changed(path: Path) -> Origin | None:
+        return at.get(links[path])
+
+    for find in in_place, moved, changed:
+        for path in depths:
+            if path not in known and (found := find(path)) and found.stem in free:
+                known[path] = found, find is not changed
+                free.remove(found.stem)
+    taken = {fold(text) for one in earlier for text in (one.stem, one.name.rpartition(".")[0])}
+    names = unique_names({path: n for path, n in depths.items() if path not in known}, taken)
+    stems = dict(zip(names, unique_stems(list(names.values())), strict=True))
+
+    def job(path: Path) -> Job:
+        if path not in known:
+            return Job(path, names[path], stems[path], links[path], statuses[path])
+        one, same = known[path]
+        return Job(path, one.name, one.stem, links[path], statuses[path], one if same else None)
+
+    return list(map(job, depths))

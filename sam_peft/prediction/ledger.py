@@ -29,14 +29,13 @@ class Ledger:
         """Whether we ever wrote to `path`, whatever it holds now."""
         return self._page(path).exists()
 
+    def is_ours(self, path: Path) -> bool:
+        """Whether `path` is there, just as we wrote it."""
+        return path.exists() and self.wrote(path) and digest(path) in self._page(path).read_text()
+
     def check(self, paths: Iterable[Path]) -> None:
-        """Refuse unless each of `paths` is absent or just as we wrote it."""
-        theirs = [
-            path
-            for path in paths
-            if path.exists()
-            and not (self.wrote(path) and digest(path) in self._page(path).read_text())
-        ]
+        """Refuse unless each of `paths` is absent or ours."""
+        theirs = [path for path in paths if path.exists() and not self.is_ours(path)]
         if theirs:
             cause = "has been edited" if self.wrote(theirs[0]) else "is not from this command"
             more = f" (and {len(theirs) - 1} more)" if len(theirs) > 1 else ""

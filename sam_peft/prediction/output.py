@@ -9,8 +9,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,7 @@ from filelock import FileLock, Timeout
 from sam_peft.errors import UserError
 from sam_peft.formats.atomic import write_text
 from sam_peft.formats.coco import write_coco
-from sam_peft.formats.files import fold, unique_stems
-from sam_peft.formats.images import find_images
+from sam_peft.formats.images import gather_images
 from sam_peft.formats.labelme import write_labelme
 from sam_peft.formats.mask_images import write_mask_image
 from sam_peft.formats.records import Legend, Record
@@ -29,7 +27,7 @@ from sam_peft.inference.packing import pack, unpack
 from sam_peft.inference.result import Result
 from sam_peft.inference.tables import write_csv
 from sam_peft.inference.traits import COLUMNS, count_by_class, in_units, measure
-from sam_peft.prediction.jobs import Job, Origin, link_to, status_of
+from sam_peft.prediction.jobs import Job, Origin, make_jobs
 from sam_peft.prediction.ledger import Ledger, key_of
 from sam_peft.visualization.overlay import write_overlay
 from sam_peft.visualization.panel import Panel, areas_by_class
@@ -46,6 +44,7 @@ class OutputFolder:
         self.state = root / ".sam_peft"
         self.entries = self.state / "images"
         self.ledger = Ledger(root, self.state / "written")
+        self._had_labels = (root / "labelme").exists()
 
     def _file(self, job: Job, kind: str) -> Path:
         return self.root / kind / f"{job.stem}{SUFFIXES[kind]}"
@@ -53,42 +52,30 @@ class OutputFolder:
     def _entry(self, job: Job, part: str = "result") -> Path:
         return self.entries / f"{key_of(job.stem)}.{part}"
 
-    def _origins(self) -> list[Origin]:
-        """Those of the images that are done."""
-        files = self.entries.glob("[!.]*.origin")
-        return [Origin.read(file) for file in files if file.with_suffix(".result").exists()]
-
     def jobs(self, inputs: Sequence[str | Path]) -> list[Job]:
-        """The images of `inputs`, under names that leave earlier images their files."""
-        earlier = {fold(origin.stem): origin for origin in self._origins()}
-
-        @cache
-        def taken(path: Path, name: str) -> bool:
-            owner = earlier.get(fold(name)) or earlier.get(fold(name.rpartition(".")[0]))
-            where = path, self.entries
-            return bool(owner and not (owner.is_at(*where) or owner.is_same(*where)))
-
-        images = find_images(inputs, self.root, taken)
-        stems = unique_stems([name for _, name in images])
-        return [Job(*one, stem, status_of(one[0])) for one, stem in zip(images, stems, strict=True)]
-
-    def _is_current(self, job: Job, origin: Origin | None) -> bool:
-        return bool(origin and origin.name == job.name and origin.is_same(job.path, self.entries))
+        files = self.entries.glob("[!.]*.origin")
+        done = [Origin.read(file) for file in files if file.with_suffix(".result").exists()]
+        return make_jobs(gather_images(inputs, self.root), done, self.entries)
 
     def _missing(self, job: Job) -> list[str]:
-        kinds = [kind for kind in self.kinds if not (kind == "labelme" and job.labelled)]
-        return [kind for kind in kinds if not self._file(job, kind).exists()]
-
-    def _with_labelled(self, jobs: Sequence[Job]) -> list[Job]:
-        """Unless the whole folder of label files is gone. An image may have had another stem."""
-        folder = self.root / "labelme"
-        origins = self._origins() if folder.exists() else []
-        had = [one for one in origins if self.ledger.wrote(folder / f"{one.stem}.json")]
-        stems, links = {one.stem for one in had}, {one.link for one in had}
         return [
-            replace(job, labelled=job.stem in stems or link_to(job.path, self.entries) in links)
-            for job in jobs
+            kind
+            for kind in self.kinds
+            if not self._file(job, kind).exists() and not (kind == "labelme" and self._weeded(job))
         ]
+
+    def _weeded(self, job: Job) -> bool:
+        """Whether the user took this label file out of the folder, so as not to train on it."""
+        file = self._file(job, "labelme")
+        return self._had_labels and self._entry(job).exists() and self.ledger.wrote(file)
+
+    def _follow(self, job: Job, old: Origin) -> None:
+        """Note where an unchanged image is now, also in its label file unless that was mended."""
+        if job.link != old.link and self.ledger.is_ours(file := self._file(job, "labelme")):
+            with self.ledger.writing(file) as draft:
+                write_labelme(draft, self.legend, _record(*next(self.read([job]))))
+        if (job.link, job.status) != (old.link, old.status):
+            job.origin().write(self._entry(job, "origin"))
 
     @contextmanager
     def claimed(self, jobs: Sequence[Job]) -> Iterator[None]:
@@ -119,8 +106,7 @@ class OutputFolder:
         """
         settings_file = self.state / "settings"
         same = settings_file.exists() and settings_file.read_text(encoding="utf-8") == settings
-        origins = {origin.stem: origin for origin in self._origins()} if same else {}
-        stale = [job for job in jobs if not self._is_current(job, origins.get(job.stem))]
+        stale = [job for job in jobs if not (same and job.same)]
         files = [self._file(job, kind) for job in stale for kind in SUFFIXES]
         present = [path for kind in SUFFIXES for path in (self.root / kind).rglob("*")]
         if not same:
@@ -145,7 +131,9 @@ class OutputFolder:
         if not same:
             shutil.rmtree(self.entries, ignore_errors=True)
             write_text(settings_file, settings)
-        jobs = self._with_labelled(jobs)
+        for job in jobs:
+            if same and job.same:
+                self._follow(job, job.same)
         return [job for job in jobs if not self._entry(job).exists() or self._missing(job)]
 
     def write_image(self, job: Job, image: np.ndarray, result: Result, photo_pixels: int) -> None:
@@ -160,7 +148,7 @@ class OutputFolder:
             panel.overlay = self._file(job, "overlays").relative_to(self.root).as_posix()
             panel.save(self._entry(job, "panel"))
             traits = measure(instances, legend, result.shape)
-            Origin.of(job, self.entries).write(self._entry(job, "origin"))
+            job.origin().write(self._entry(job, "origin"))
             list(files)
         entry = {
             "shape": [int(side) for side in result.shape],

@@ -54,7 +54,7 @@ def test_copies_labelled_twice_ask_which(tmp_path, scenes, other):
         if other == "labelme":
             shutil.copy(photo, tmp_path / "bo")
         else:
-            Image.open(photo).save(tmp_path / "bo" / photo.name, quality=60)
+            Image.open(photo).point(lambda v: v // 2).save(tmp_path / "bo" / photo.name, quality=60)
     with pytest.raises(UserError, match="labelled more than once"):
         read_data(tmp_path)
     assert scenes.matches(read_data(tmp_path, labels="bo"))
@@ -65,8 +65,24 @@ def test_a_missing_image_is_not_taken_from_another_day(tmp_path, scenes, kind):
     for labels in scenes.write("coco", tmp_path / "june"):
         labels.unlink()
     next((tmp_path / "may").rglob("a.JPG")).unlink()
-    with pytest.raises(UserError, match=r"a\.JPG is missing|no image has the name"):
+    with pytest.raises(UserError, match=r"a\.JPG is missing"):
         read_data(tmp_path)
+
+
+def test_a_namesake_of_an_unlabelled_photo_does_no_harm(tmp_path, scenes, save):
+    (labels,) = scenes.write("coco", tmp_path / "photos")
+    save(tmp_path / "photos/ruler.jpg")
+    save(tmp_path / "round1/ruler.jpg", (9, 9))
+    labels.rename(tmp_path / "round1/coco.json")
+    assert scenes.matches(read_data(tmp_path))
+
+
+def test_a_folder_of_single_objects_is_not_binary(tmp_path, masked):
+    masked(tmp_path / "1", "a", dots(1, 1))
+    for count in range(2, 7):
+        masked(tmp_path / "2", count, dots(*range(1, count + 1)))
+    masked(tmp_path / "2", "void", dots(255))
+    assert list(map(len, classes(read_data(tmp_path)))) == [1, 2, 3, 4, 5, 6, 0]
 
 
 def test_some_photos_may_be_copied_to_their_labels(tmp_path, scenes, edit_json):
@@ -93,11 +109,14 @@ def test_labelme_takes_its_own_picture_before_another_of_that_name(tmp_path, sce
     assert names(read_data(tmp_path)) == ["labels/a.json", "labels/blå 2.json", "photos/none.JPG"]
 
 
-def test_a_photo_copied_with_its_labelme_file_leads(tmp_path, scenes, edit_json):
+def test_a_photo_copied_with_its_predicted_labels_leads(tmp_path, scenes, edit_json):
     scenes.write("labelme", tmp_path / "photos")
     scenes.write("labelme", tmp_path / "kept")
-    edit_json(tmp_path / "kept/a.json", lambda file: file.update(imagePath="../photos/a.JPG"))
-    assert read_data(tmp_path / "kept").splits["train"][0].path == tmp_path / "kept/a.JPG"
+    for change, folder in ({"imagePath": "../photos/a.JPG"}, "photos"), ({"sam_peft": {}}, "kept"):
+        edit_json(tmp_path / "kept/a.json", lambda file, change=change: file.update(change))
+        assert tmp_path / folder / "a.JPG" in [
+            r.path for r in read_data(tmp_path / "kept").splits["train"]
+        ]
 
 
 def test_a_folder_for_each_sample(tmp_path, save):
@@ -147,6 +166,8 @@ def test_a_model_settles_where_a_class_list_starts(tmp_path, masked):
     assert classes(align(read_data(tmp_path, "objects", model=model), model)) == [["ripe"] * 2]
     cover = Legend("regions", ("ripe", "unripe"), (0, 1), None)
     assert read_data(tmp_path, "regions", model=cover).legend == cover
+    masked(tmp_path, "a", np.tri(40, 60, dtype=np.uint8))  # 0 is too rare to be the background
+    assert read_data(tmp_path, "regions", model=model).legend == cover
 
 
 def test_numbers_may_be_part_of_class_names(tmp_path, scenes):
@@ -154,6 +175,13 @@ def test_numbers_may_be_part_of_class_names(tmp_path, scenes):
     (tmp_path / "data.yaml").unlink()
     (tmp_path / "classes.txt").write_text("1 seed pod\n2 seed pod\n")
     assert read_data(tmp_path).legend.classes == ("1 seed pod", "2 seed pod")
+
+
+def test_a_via_attribute_in_words_leads_over_numbered_choices(tmp_path, scenes, edit_json):
+    (path,) = scenes.write("via", tmp_path)
+    quality = {"type": "radio", "options": {"3": "sharp"}}
+    edit_json(path, lambda file: file.update(_via_attributes={"region": {"quality": quality}}))
+    assert scenes.matches(read_data(tmp_path))
 
 
 def test_via_choices_are_named_by_the_project(tmp_path, scenes):

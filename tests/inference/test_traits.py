@@ -53,6 +53,15 @@ def test_a_pointed_leaf_is_measured_from_tip_to_tip(angle):
     assert (row["length"], row["width"]) == pytest.approx((80, 50), abs=2.5)
 
 
+@pytest.mark.parametrize("angle", np.linspace(0, 1.5, 6))
+def test_a_square_is_not_measured_along_its_diagonal(angle):
+    y, x = np.indices(SHAPE) - np.array([60.2, 80.3])[:, None, None]
+    along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+    square = np.maximum(abs(along), abs(across)) < 20
+    [row] = result_of([Instance(Mask.from_array(square))]).to_table()
+    assert (row["length"], row["width"]) == pytest.approx((40, 40), abs=1.5)
+
+
 def test_regions_give_areas_and_shares():
     result = result_of([box(0, 0, 40, 120, 1)], Legend("regions", ("land", "water")))
     assert result.to_table(2, "m") == [

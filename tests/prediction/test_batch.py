@@ -192,20 +192,29 @@ def test_moved_and_copied_photos_are_known_again(photos, out, tmp_path):
     predict_images(Threshold(), [photos], out, labelme=True)
     (out / "labelme" / "2.json").write_text("mended")
     (out / "labelme" / "3.json").unlink()
-    before = contents(out / "labelme")
     os.utime(photos / "2.png", (1e9, 1e9))
     os.utime(photos / "3.png", (1e9, 1e9))
     predict_images(model := Threshold(), [photos.rename(tmp_path / "may")], out, labelme=True)
-    assert model.calls == 0 and contents(out / "labelme") == before
+    assert model.calls == 0 and (out / "labelme" / "2.json").read_text() == "mended"
+    (out / "labelme" / "2.json").unlink()
+    labelled = read_data(out / "labelme").splits["train"]
+    assert [record.path for record in labelled] == [tmp_path / f"may/{n}.png" for n in "014"]
+
+    photograph(tmp_path / "may/1.png", row(6))
+    photograph(photos / "4.png", row(7))  # a new photo, where another used to be
+    for model in Threshold(), Threshold(identity="second"):
+        predict_images(model, [tmp_path / "may", photos], out)
+        ripe = {line["image"]: line["count"] for line in table(out / "counts.csv")[::2]}
+        assert (ripe["1.png"], ripe["4.png"], ripe["photos/4.png"]) == ("6", "4", "7")
 
 
-def test_an_image_whose_name_grows_gets_no_second_label_file(photos, out, tmp_path):
+def test_an_image_keeps_its_name_and_label_file_beside_a_new_namesake(photos, out, tmp_path):
     predict_images(Threshold(), [photos], out, labelme=True)
     (out / "labelme" / "3.json").unlink()
     for name in "2", "3":
         photograph(tmp_path / "more" / f"{name}.png", row(6))
     predict_images(Threshold(), [photos, tmp_path / "more"], out, labelme=True)
-    assert {"photos/2.png", "more/2.png"} < {line["image"] for line in table(out / "counts.csv")}
+    assert {"2.png", "more/2.png"} < {line["image"] for line in table(out / "counts.csv")}
     labelled = read_data(out / "labelme").splits["train"]
     assert [len(record.instances) for record in labelled] == [6, 6, 0, 1, 2, 5]
 
