@@ -89,7 +89,7 @@ def _look(path: str, weights: str | None, records: Sequence[Record], legend: Leg
     each = max(1, MOST_TOKENS // (len(least) * len(records)))
     heat, tokens, labels = [], [], []
     for record in records:
-        image, classes = read_image(record.path), class_map(record, legend)
+        image, classes = read_image(record.path, model.sample_levels), class_map(record, legend)
         # Transposed convolutions leave a pattern within each token, which would hide the picture.
         smooth = cv2.GaussianBlur(grad_cam(model, image), (0, 0), 1.5)
         heat.append(smooth / (smooth.max() or 1))

@@ -53,6 +53,7 @@ class Threshold:
     stop_at: int = 0
     suggested_scale: float | None = None
     calls: int = 0
+    levels: None = None
 
     def __call__(self, image, scale=None):
         self.calls += 1

@@ -97,7 +97,7 @@ class ResizeWhole:
         record = results["record"]
         y, x = results["dataset"].scale.zoom(record.shape)
         shape = round(record.shape[0] * y), round(record.shape[1] * x)
-        image = cv2.cvtColor(read_image(record.path), cv2.COLOR_RGB2BGR)
+        image = cv2.cvtColor(read_image(record.path, results["dataset"].levels), cv2.COLOR_RGB2BGR)
         method = cv2.INTER_AREA if x * y < 1 else cv2.INTER_CUBIC
         results["img"] = cv2.resize(image, shape[::-1], interpolation=method)
         results["record"] = warp_record(record, np.diag([x, y, 1]), shape)

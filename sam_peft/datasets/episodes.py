@@ -170,7 +170,7 @@ class EpisodeDataset(FewShotDataset):
                 wanted[index].add(label)
         for record, labels in zip(self.records, wanted, strict=True):
             if labels:
-                yield Labelled(read_image(record.path), record), labels
+                yield Labelled(read_image(record.path, self.levels), record), labels
 
     @cached_property
     def _labels(self) -> list[int]:

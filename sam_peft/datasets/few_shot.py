@@ -17,7 +17,10 @@ from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.datasets.warping import Pyramids
 from sam_peft.errors import UserError
+from sam_peft.formats.files import is_jpeg
 from sam_peft.formats.folders import align, read_data
+from sam_peft.formats.images import read_samples
+from sam_peft.formats.levels import Levels, shared_levels
 from sam_peft.formats.likeness import originals
 from sam_peft.formats.records import Data, Record, Task, legend_from
 from sam_peft.plural import counted
@@ -124,7 +127,7 @@ class FewShotDataset(Dataset):
         if shots is None and max_shots is not None:
             shots = min(max_shots, len(records))
         self.records = [r for r in choose_shots(records, shots, seed) if r.name not in held_out]
-        self._scale, self.pyramids = scale or {}, Pyramids()
+        self._scale = scale or {}
         self.pipeline = Compose([TRANSFORMS.build(step) for step in pipeline])
         self.metainfo = class_meta(self.legend, background)
 
@@ -133,6 +136,15 @@ class FewShotDataset(Dataset):
         if not any(record.instances for record in self.records):
             raise UserError(f"{self.root}: nothing is labelled in the training images.")
         return measure_scale(self.records, self.legend, **self._scale)
+
+    @cached_property
+    def levels(self) -> Levels | None:
+        shown = [r.path for r in self.records if r.instances and not is_jpeg(r.path)]
+        return shared_levels(map(read_samples, shown[:: len(shown) // _MOST_EXAMPLES + 1]))
+
+    @cached_property
+    def pyramids(self) -> Pyramids:
+        return Pyramids(self.levels)
 
     @cached_property
     def shares(self) -> np.ndarray:

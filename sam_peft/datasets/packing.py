@@ -8,7 +8,7 @@ import torch
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 
-from sam_peft.formats.images import read_image
+from sam_peft.formats.images import read_image, read_samples
 from sam_peft.formats.mask import paint
 from sam_peft.formats.records import Legend, Record
 from sam_peft.registry import TRANSFORMS
@@ -43,7 +43,10 @@ class LoadImage:
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(results.get("img"), np.ndarray):
-            results["img"] = cv2.cvtColor(read_image(results["img_path"]), cv2.COLOR_RGB2BGR)
+            samples = read_samples(results["img_path"])
+            results["img"] = cv2.cvtColor(read_image(samples), cv2.COLOR_RGB2BGR)
+            if samples.dtype != np.uint8:
+                results["deep"] = results["img"], samples
         results["ori_shape"] = results["img_shape"] = results["img"].shape[:2]
         return results
 
@@ -58,6 +61,9 @@ class PackImage:
             key: results[key] for key in ("img_id", "img_path") if key in results
         }
         sample = SegDataSample(metainfo={"ori_shape": shape, "img_shape": shape, **known})
+        loaded, samples = results.get("deep", (None, None))
+        if loaded is results["img"]:  # unchanged, so the model can apply its own levels
+            sample.deep = samples
         if "record" in results:
             sample.record = record = results["record"]
             legend = results["dataset"].legend

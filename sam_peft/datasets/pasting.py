@@ -57,7 +57,11 @@ class PasteObjects:
         rng: np.random.Generator,
     ) -> None:
         instance = source.instances[rng.integers(len(source.instances))]
-        if instance.mask.touches_border:
+        others = [one.mask for one in source.instances if one.label != instance.label]
+        # A lesion would come along with its leaf, and without its label.
+        if instance.mask.touches_border or any(
+            2 * instance.mask.overlap(m) > m.area for m in others
+        ):
             return
         left, top, right, bottom = instance.mask.box
         scale = dataset.scale

@@ -1,5 +1,6 @@
 """The working scale: how images are resized, measured from the training labels."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,12 @@ import cv2
 import numpy as np
 
 from sam_peft.errors import UserError
-from sam_peft.formats.records import Legend, Record
+from sam_peft.formats.records import Instance, Legend, Record
 
 PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
 _THICKNESS, _FRAME = 18, 512  # pixels that an object's width and an image's root area should have
+_LEAST_SIZE, _LEAST_WIDTH = 10, 5  # pixels, for any class of objects and of regions
+_MOST_FOR_SMALL = 4  # the most that such a class enlarges the others
 _CHANCE = 1 / 1.5, 2.5  # the most that chance is let explain; too small a scale loses objects
 
 
@@ -21,6 +24,7 @@ class WorkingScale:
     `size` is the typical object's root area in the training images' own pixels. `smallest` and
     `largest` are the extremes of that figure over single images. `frame` is the typical training
     image's root area. By chance, the median log size of n objects strays up to `spread` / sqrt(n).
+    `classes` has each class's typical root area over `size`, where there are several.
     """
 
     factor: float = 1.0
@@ -30,6 +34,7 @@ class WorkingScale:
     largest: float = 32.0
     frame: float = 1024.0
     spread: float = 0.0
+    classes: Sequence[float] = ()
 
     @property
     def working_size(self) -> float:
@@ -41,7 +46,13 @@ class WorkingScale:
         """Whether training images differ twofold in size, on top of what a few objects stray."""
         return bool(self.largest > 2 * self.smallest * np.exp(self.spread / 2))
 
-    def size_of(self, areas: Sequence[int], scale: float = 1.0) -> float:
+    def areas(self, objects: Sequence[Instance]) -> list[float]:
+        """As if all classes had one size, so that their mix in an image says nothing of scale."""
+        return [
+            one.mask.area / (self.classes[one.label] if self.classes else 1) ** 2 for one in objects
+        ]
+
+    def size_of(self, areas: Sequence[float], scale: float = 1.0) -> float:
         """The typical root area in an image whose objects have `areas`.
 
         The median of a few unlike objects says little of the distance from which they were taken.
@@ -58,7 +69,7 @@ class WorkingScale:
 
     def to_typical(self, record: Record) -> float:
         """The enlargement that gives an image's objects the size that is typical of all images."""
-        own = self.size_of([instance.mask.area for instance in record.instances])
+        own = self.size_of(self.areas(record.instances))
         return float(np.clip(self.size / own, 0.15, 2))
 
     def zoom(self, shape: Sequence[int]) -> np.ndarray:
@@ -77,11 +88,11 @@ def check_scale(scale: float | None) -> None:
         raise UserError(f"--scale must be a number above zero, not {scale}.")
 
 
-def typical_size(areas: Sequence[int]) -> float:
+def typical_size(areas: Sequence[float]) -> float:
     return float(np.sqrt(np.median(areas)))
 
 
-def _deviation(areas: Sequence[Sequence[int]]) -> float:
+def _deviation(areas: Sequence[Sequence[float]]) -> float:
     """The standard deviation of the log root area within an image, unmoved by a few outliers."""
     logs = [np.log(image) / 2 for image in areas if len(image) > 1]
     offsets = [(one - one.mean()) * np.sqrt(len(one) / (len(one) - 1)) for one in logs]
@@ -96,6 +107,17 @@ def _region_size(records: Sequence[Record]) -> float:
             stats = cv2.connectedComponentsWithStats(instance.mask.crop.astype(np.uint8))[2]
             parts.setdefault(instance.label, []).extend(stats[1:, cv2.CC_STAT_AREA].tolist())
     return float(np.median([np.average(np.sqrt(a), weights=a) for a in parts.values()]))
+
+
+def _thinnest_region(records: Sequence[Record]) -> float:
+    """The least mean width of a class: twice its area over the length of its outlines."""
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for one in (instance for record in records for instance in record.instances):
+        rims = cv2.findContours(one.mask.crop.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[
+            0
+        ]
+        sums[one.label] += 2 * one.mask.area, sum(map(len, rims))
+    return float(min(area / length for area, length in sums.values()))
 
 
 def _fine_factor(records: Sequence[Record], frame: float) -> float:
@@ -121,6 +143,7 @@ def measure_scale(
     """The scale at which a typical object, or a region's typical part, has the given root area.
 
     Objects that are thin, or large in their frame, get a root area of up to `fine_size`.
+    No class of small objects or thin regions is shrunk away for the sake of the others.
     A typical image is never made smaller than a `crop`, which would save nothing. An image's
     objects count as larger or smaller than others' if their median is `standard_errors` away.
 
@@ -130,14 +153,22 @@ def measure_scale(
     """
     frame = float(np.median([np.sqrt(np.prod(record.shape)) for record in records]))
     if legend.task == "objects":
-        areas = [[instance.mask.area for instance in record.instances] for record in records]
-        size = typical_size([area for image in areas for area in image])
+        objects = [instance for record in records for instance in record.instances]
+        size = typical_size([one.mask.area for one in objects])
+        own = [
+            [one.mask.area for one in objects if one.label == c] for c in range(len(legend.classes))
+        ]
+        classes = tuple(typical_size(some) / size if some else 1.0 for some in own if len(own) > 1)
+        areas = [WorkingScale(classes=classes).areas(record.instances) for record in records]
         sizes = [typical_size(image) for image in areas if image]
-        fine = min(fine_size / size, _fine_factor(records, frame))
-        factor = min(max_factor, max(object_size / size, fine, crop / frame))
+        factor = max(object_size / size, min(fine_size / size, _fine_factor(records, frame)))
+        least = min((typical_size(some) for some in own if len(some) > 2), default=size)
+        small = min(1, _LEAST_SIZE / least, _MOST_FOR_SMALL * factor)
+        factor = min(max_factor, max(factor, small, crop / frame))
         spread = standard_errors * 1.25 * _deviation(areas)  # a median errs more than a mean
-        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame, spread)
+        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame, spread, classes)
     size = _region_size(records)
-    factor = min(max_factor, max(region_size / size, crop / frame))
+    thin = min(1, _LEAST_WIDTH / _thinnest_region(records), _MOST_FOR_SMALL * region_size / size)
+    factor = min(max_factor, max(region_size / size, thin, crop / frame))
     framed = legend.background is not None and factor * frame <= 1.5 * crop
     return WorkingScale(factor, side or crop * framed, size, size, size, frame)

@@ -10,6 +10,7 @@ import numpy as np
 
 from sam_peft.datasets.scale import PAD_COLOUR
 from sam_peft.formats.images import read_image
+from sam_peft.formats.levels import Levels
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Record
 
@@ -20,7 +21,8 @@ _PLAIN_AREA = 32 * 32  # pixels that are enough to know an object by
 class Pyramids:
     """BGR images halved 0, 1, 2... times, kept while they fit in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, levels: Levels | None = None) -> None:
+        self._levels = levels
         self._kept: dict[tuple[Path, int], np.ndarray] = {}
         self._bytes = 0
 
@@ -30,7 +32,7 @@ class Pyramids:
         finer = max((kept for kept in range(level) if (path, kept) in self._kept), default=0)
         image = self._kept.get((path, finer))
         if image is None:
-            image = cv2.cvtColor(read_image(path), cv2.COLOR_RGB2BGR)
+            image = cv2.cvtColor(read_image(path, self._levels), cv2.COLOR_RGB2BGR)
         for _ in range(level - finer):  # by halves, so that the result does not depend on the start
             size = [max(1, length // 2) for length in image.shape[1::-1]]
             image = cv2.resize(image, size, interpolation=cv2.INTER_AREA)

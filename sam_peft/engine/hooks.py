@@ -3,7 +3,7 @@
 import logging
 import weakref
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -118,9 +118,10 @@ class AdapterHook(Hook):
         if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
             raise UserError("Training diverged in its last step. Lower the learning rates.")
         examples = dataset.examples()
-        made = model.calibrate((read_image(record.path), record) for record in examples)
+        read = partial(read_image, levels=model.sample_levels)
+        made = model.calibrate((read(record.path), record) for record in examples)
         runner.message_hub.update_info(EXAMPLE_RESULTS, made, resumed=False)
-        results = made or (model.segment(read_image(record.path)) for record in examples)
+        results = made or (model.segment(read(record.path)) for record in examples)
         if not any(result.count for result in results):
             finding = "The model finds nothing in its own training images"
             if runner.cfg.get("must_learn"):

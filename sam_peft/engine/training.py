@@ -28,6 +28,7 @@ from sam_peft.engine.work_folder import refuse_finished, refuse_foreign
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import score_results
 from sam_peft.formats.images import read_image
+from sam_peft.formats.levels import Levels
 from sam_peft.formats.records import Record
 from sam_peft.inference.result import Result
 from sam_peft.patches import config_folder
@@ -86,7 +87,7 @@ def train(
         pairs = _fold_predictions(fold_configs, parts)
     elif scored:
         title = "Test score" if held_out == "test" else "Validation score"
-        pairs = predictions(model.segment, scored)
+        pairs = predictions(model.segment, scored, model.sample_levels)
     else:
         title = "Training score"
         examples = dataset.examples()
@@ -95,7 +96,8 @@ def train(
             "new images will score lower. For an honest score, train with --folds or evaluate on "
             "other labelled images."
         )
-        pairs = zip(examples, made, strict=True) if made else predictions(model.segment, examples)
+        anew = predictions(model.segment, examples, model.sample_levels)
+        pairs = zip(examples, made, strict=True) if made else anew
     if not is_main_process():
         return {}
     metrics = score_results(pairs, dataset.legend, config.work_dir, title=title, notes=notes)
@@ -113,10 +115,10 @@ def headline(metrics: dict[str, float]) -> str:
 
 
 def predictions(
-    segment: Callable[[np.ndarray], Result], records: Sequence[Record]
+    segment: Callable[[np.ndarray], Result], records: Sequence[Record], levels: Levels | None
 ) -> Iterator[tuple[Record, Result]]:
     for record in track(records, "Scoring", len(records)):
-        yield record, segment(read_image(record.path))
+        yield record, segment(read_image(record.path, levels))
 
 
 def _shortened(config: Config) -> bool:
@@ -137,4 +139,4 @@ def _fold_predictions(
 ) -> Iterator[tuple[Record, Result]]:
     for config, records in zip(configs, held_out, strict=True):
         model = build_model(read_adapter(config.work_dir)).to(get_device())
-        yield from predictions(model.segment, records)
+        yield from predictions(model.segment, records, model.sample_levels)

@@ -74,6 +74,8 @@ def state_fault(tensors: Mapping[str, Tensor]) -> str | None:
         0 < scale.factor <= MAX_ENLARGEMENT and 0 <= scale.side <= MAX_NUMBER and scale.size > 0
     ):
         return f"its {scale} is out of range"
+    if "class_sizes" in tensors and not (tensors["class_sizes"] > 0).all():
+        return "its class sizes are out of range"
     return None
 
 

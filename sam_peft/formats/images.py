@@ -13,6 +13,7 @@ from sam_peft.errors import UserError
 from sam_peft.formats.decoding import TOO_LARGE, image_header, pillow_pixels, read_pixels
 from sam_peft.formats.files import absolute, fold, is_image, walk
 from sam_peft.formats.layout import photos
+from sam_peft.formats.levels import Levels, eight_bit
 from sam_peft.formats.limits import MAX_PIXELS
 from sam_peft.plural import counted
 
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 _RAW = re.compile(
     r"\.(cr[23]|dng|nef|arw|orf|raf|rw2|pef|czi|nd2|lif|lsm|oib|vsi|svs|ndpi|dcm|jxl)"
 )
-_FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
+
+Source = str | Path | np.ndarray | Image.Image
 
 
 def image_shape(path: str | Path) -> tuple[int, int]:
@@ -29,29 +31,8 @@ def image_shape(path: str | Path) -> tuple[int, int]:
     return image_header(Path(path))[0]
 
 
-def _eight_bit(pixels: np.ndarray) -> np.ndarray:
-    """Data that uses a usual range, such as 0 to 1 or 12 bits, keeps it; the rest is stretched."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    step = max(1, round((pixels.size / 4e6) ** 0.5))
-    sample = pixels[::step, ::step].astype(np.float64)
-    sample = sample[np.isfinite(sample)]
-    # Percentiles, so that hot pixels and no-data values do not set the range.
-    low, high = np.percentile(sample, (0.01, 99.99)) if sample.size else (0, 0)
-    top = next((scale for scale in _FULL_SCALES if high <= scale), high)
-    if low == high or (low >= 0 and high - low > top / 8):
-        low, high = 0, top
-    elif pixels.dtype.kind in "iu":
-        high = max(high, low + 255)  # or the noise of an empty frame would fill the range
-    result = np.empty(pixels.shape, np.uint8)
-    for row in range(0, len(pixels), 256):
-        scaled = (pixels[row : row + 256].astype(np.float64).clip(low, high) - low) / (high - low)
-        result[row : row + 256] = np.rint(np.nan_to_num(scaled) * 255)
-    return result
-
-
-def read_image(source: str | Path | np.ndarray | Image.Image) -> np.ndarray:
-    """Upright RGB, (H, W, 3) uint8. Alpha, and any band after the third, is dropped."""
+def read_samples(source: Source) -> np.ndarray:
+    """Upright grey or RGB at its own depth, (H, W, 1 or 3). Any further band is dropped."""
     if isinstance(source, np.ndarray):
         pixels, palette = source, None
     elif isinstance(source, Image.Image):
@@ -66,7 +47,12 @@ def read_image(source: str | Path | np.ndarray | Image.Image) -> np.ndarray:
         if source.shape[0] * source.shape[1] > MAX_PIXELS:
             raise UserError(f"The image has {TOO_LARGE}")
     pixels = np.atleast_3d(pixels)
-    pixels = _eight_bit(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
+    return pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
+
+
+def read_image(source: Source, levels: Levels | None = None) -> np.ndarray:
+    """Upright RGB, (H, W, 3) uint8. `levels` are a model's, for images of more than 8 bits."""
+    pixels = eight_bit(read_samples(source), levels)
     return (
         pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else np.require(pixels, None, ("C", "W"))
     )

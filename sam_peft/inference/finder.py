@@ -87,7 +87,7 @@ class Finder:
         if usual and scale is None:
             framed = self._in_training_frame(image, framing, result, usual[0])
             result, used = (framed, framing) if framed else (result, used)
-        if not (areas := _likely(result)):
+        if not (areas := self._likely(result)):
             return result
         if scale is None and not 1 / _SAME_FRAME < framing < _SAME_FRAME:
             trained = replace(trained, spread=0)
@@ -97,7 +97,7 @@ class Finder:
             result = self._look_again(
                 image, np.clip(trained.size / size, used / 8, used * 2), result
             )
-            size = trained.size_of(_likely(result) or areas, asked)
+            size = trained.size_of(self._likely(result) or areas, asked)
         if not trained.is_usual(size * asked):
             result.suggested_scale = float(f"{trained.size / size:.2g}")
         return result
@@ -109,14 +109,14 @@ class Finder:
 
         Other sides mean a wider or narrower view, or another resolution: see which finds more.
         """
-        trained, areas = self.scale, _likely(first)
+        trained, areas = self.scale, self._likely(first)
         if 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
             return None
         # A look at a larger scale is dear, and needless if the first found many typical objects.
         if framing > 1 and len(areas) >= _MANY and typical_size(areas) > least * trained.size:
             return None
         other = self._look(image, framing)
-        found = _likely(other)
+        found = self._likely(other)
         if len(found) < 3 or sum(found) <= 2 * sum(areas):
             return None
         return other if trained.is_usual(typical_size(found) * framing) else None
@@ -127,7 +127,7 @@ class Finder:
         if np.prod(self.scale.shape(image.shape, scale)) > _MOST_PIXELS_AGAIN:
             return first
         second = self._look(image, scale)
-        if len(_likely(first)) >= 3 and not _likely(second):
+        if len(self._likely(first)) >= 3 and not self._likely(second):
             return first
         sure = np.median([one.score for one in _likely_objects(second)] or [1])
         tiny = (0.4 * self.scale.size / scale) ** 2
@@ -135,6 +135,10 @@ class Finder:
             one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure
         ]
         return replace(second, instances=self.objects.suppression(both))
+
+    def _likely(self, result: Result) -> list[float]:
+        """The areas of the objects that are likely to be real, as `WorkingScale` compares them."""
+        return self.scale.areas(_likely_objects(result))
 
     def _look(self, image: np.ndarray, scale: float | None) -> Result:
         """The objects that one pass at one scale finds."""
@@ -164,11 +168,6 @@ class Finder:
 
 def _likely_objects(result: Result) -> list[Instance]:
     return [one for one in result.instances if one.score > _LIKELY]
-
-
-def _likely(result: Result) -> list[int]:
-    """The areas of the objects that are likely to be real."""
-    return [one.mask.area for one in _likely_objects(result)]
 
 
 def _vote(mask: Mask, chances: np.ndarray, zoom: tuple[float, float]) -> int:

@@ -15,6 +15,7 @@ from sam_peft import __version__
 from sam_peft.datasets.scale import check_scale
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
+from sam_peft.formats.levels import Levels
 from sam_peft.formats.records import Legend
 from sam_peft.inference.advice import scale_advice
 from sam_peft.inference.ranks import Ranks
@@ -40,6 +41,10 @@ class Model(Protocol):
     @property
     def notes(self) -> Sequence[str]:
         """Lines for the top of the report."""
+
+    @property
+    def levels(self) -> Levels | None:
+        """How to read images of more than 8 bits."""
 
     def __call__(self, image: np.ndarray, /, *, scale: float | None = None) -> Result: ...
 
@@ -112,7 +117,9 @@ def _predict(
     """While the model has one image, the next is read and the last written: three in memory."""
     failed = []
     with ThreadPoolExecutor(2) as threads:
-        reads = chain((threads.submit(read_image, job.path) for job in jobs), [Future()])
+        reads = chain(
+            (threads.submit(read_image, job.path, model.levels) for job in jobs), [Future()]
+        )
         writing: Future | None = None
         # Taking the reads in pairs starts each one a step early.
         for job, (reading, _) in zip(jobs, pairwise(reads), strict=True):

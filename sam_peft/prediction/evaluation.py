@@ -43,7 +43,7 @@ def evaluate(
             notes.append(note)
     if dataset.split == "train":
         notes.append(PERHAPS_SEEN)
-    pairs = predictions(lambda image: model(image, scale=scale), records)
+    pairs = predictions(lambda image: model(image, scale=scale), records, model.levels)
     with TemporaryDirectory() as drafts:
         metrics = score_results(pairs, model.legend, Path(drafts), title="Evaluation", notes=notes)
         for name in files:

@@ -74,6 +74,7 @@ def export(adapter_path: str | Path, out: str | Path, weights: str | None = None
     settings: dict[str, Any] = {
         "identity": adapter.identity(),
         "notes": adapter.notes,
+        "levels": model.sample_levels,
         **{name: asdict(getattr(finder, name)) for name in ("legend", "scale", "tiling")},
     }
     outputs, files = ["logits"], [out]

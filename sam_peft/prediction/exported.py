@@ -14,6 +14,7 @@ from torch import Tensor
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
 from sam_peft.formats.images import read_image
+from sam_peft.formats.levels import Levels
 from sam_peft.formats.records import legend_from
 from sam_peft.inference.finder import Finder, ObjectStage
 from sam_peft.inference.result import Result
@@ -65,6 +66,7 @@ class ExportedPredictor:
         if "legend" not in settings:
             raise UserError(f"{path} is the second file of an export. Give the one beside it.")
         self.legend, self.notes = legend_from(settings["legend"]), settings["notes"]
+        self.levels = Levels(*settings["levels"]) if settings.get("levels") else None
         self.identity, stage = settings["identity"], None
         if fields := settings.get("objects"):
             decode, own = _open(instances_file(Path(path)))
@@ -88,4 +90,4 @@ class ExportedPredictor:
     def __call__(
         self, image: str | Path | np.ndarray | Image, scale: float | None = None
     ) -> Result:
-        return self._finder.segment(read_image(image), scale)
+        return self._finder.segment(read_image(image, self.levels), scale)

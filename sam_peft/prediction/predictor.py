@@ -72,6 +72,7 @@ class Predictor:
             adapter.config["cnn"]["weights"] = str(cnn_weights)
         self.module = build_model(adapter, **backbone).to(device or _default_device())
         self.legend, self.notes = self.module.legend, adapter.notes
+        self.levels = self.module.sample_levels
         self._path, self._as_trained = path, (self.identity, self.notes, self.module.scale)
         self.support_records: list[Record] = []
         if support is not None:
@@ -93,6 +94,7 @@ class Predictor:
             working = shown.scale
             log.info("The support is far from the trained working scale, so its own is used.")
         self.module.use_support(shown.support_images(), shown.legend, working, scale)
+        self.levels = shown.levels
         self.legend, names = shown.legend, set().union(*shown.supports)
         self.support_records = [record for record in shown.records if record.name in names]
         self.notes = [*notes, f"The classes are those of the support set {Path(folder).name}."]
@@ -106,4 +108,4 @@ class Predictor:
 
         `scale` resizes it first: 0.5 suits a photo with twice the training photos' resolution.
         """
-        return self.module.segment(read_image(image), scale)
+        return self.module.segment(read_image(image, self.levels), scale)

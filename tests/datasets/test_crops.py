@@ -128,3 +128,41 @@ def test_more_large_images_are_examples_where_they_hold_few_objects(discs, side,
     dataset = FewShotDataset(str(discs), [])
     dataset.records = [record(*[28] * objects, shape=(side, side)) for _ in range(12)]
     assert len(dataset.examples()) == count
+
+
+def mixed(small, large):
+    both = record(*[small[0]] * small[1])
+    both.instances += record(*[large[0]] * large[1], label=1).instances
+    return both
+
+
+def test_the_mix_of_classes_says_nothing_of_an_images_scale():
+    scale = measure_scale([mixed((20, 9), (60, 2)), mixed((20, 2), (60, 4))], OBJECTS)
+    assert (
+        scale.to_typical(mixed((20, 0), (60, 5))) == scale.to_typical(mixed((20, 5), (60, 0))) == 1
+    )
+    assert scale.to_typical(mixed((40, 1), (120, 5))) == pytest.approx(0.5)
+    assert not scale.varies
+
+
+def test_a_small_class_is_not_shrunk_away_for_a_large_one():
+    assert measure_scale([mixed((20, 6), (200, 12))], OBJECTS, crop=96).factor == pytest.approx(0.5)
+    stray = measure_scale([mixed((2, 1), (200, 12))], OBJECTS, crop=96)
+    assert stray.factor == pytest.approx(28 / 200)
+
+
+def test_thin_regions_keep_their_width_where_they_cross():
+    lines = (np.indices((1000, 1000)) % 100 < 10).any(0)
+    net = Record(Path(), "net", lines.shape, [Instance(Mask.from_array(lines))])
+    scale = measure_scale([net], REGIONS)
+    assert not scale.side and 10 * scale.factor == pytest.approx(5, abs=0.7)
+
+
+def test_an_object_is_not_pasted_without_the_labels_inside_it(discs):
+    dataset = FewShotDataset(str(discs), [{"type": "RandomCrop"}, {"type": "PasteObjects"}])
+    for own in dataset.records:
+        own.instances += [replace(one, label=1) for one in own.instances]
+    dataset.legend = OBJECTS
+    for seed in range(20):
+        labels = [one.label for one in dataset[0, seed]["record"].instances]
+        assert labels.count(0) == labels.count(1)

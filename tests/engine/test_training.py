@@ -181,9 +181,9 @@ def test_folds_never_see_what_they_score_and_resume(options, discs, tmp_path, mo
         seen.append({record.name for record in dataset.records})
         return draw(dataset, key)
 
-    def watched_predictions(model, held_out):
+    def watched_predictions(model, held_out, levels):
         scored.append({record.name for record in held_out})
-        return predict(model, held_out)
+        return predict(model, held_out, levels)
 
     monkeypatch.setattr(FewShotDataset, "__getitem__", watched_draw)
     monkeypatch.setattr(training, "predictions", watched_predictions)

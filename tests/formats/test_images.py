@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from sam_peft.errors import UserError
 from sam_peft.formats.images import find_images, image_shape, read_image
+from sam_peft.formats.levels import shared_levels
 
 RGB = np.random.default_rng(0).integers(0, 256, (24, 36, 3), np.uint8)
 GREY = RGB[..., :1].repeat(3, axis=2)
@@ -131,6 +132,21 @@ def test_nothing_to_find_is_an_error(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(UserError, match=path.name):
             find_images([path])
+
+
+def test_one_camera_keeps_its_levels_and_another_gets_its_own():
+    empty = np.random.default_rng(0).normal(400, 25, (64, 64)).astype(np.uint16)
+    cells, speck = empty.copy(), empty.copy()
+    cells[:9, :9] = speck[:9, :9] = 2500
+    speck[-3:, -3:] = 20000
+    levels = shared_levels([cells, speck, cells, np.zeros((9, 9), np.uint8)])
+    for frame in cells, speck, empty:
+        assert np.array_equal(
+            read_image(frame, levels)[9:-3, :, 0], np.rint(empty / 4095 * 255)[9:-3]
+        )
+    for other in cells * 16, cells / 4095, cells + 900:
+        assert np.array_equal(read_image(other, levels), read_image(other))
+    assert shared_levels([read_image(cells)]) is None
 
 
 def test_an_empty_deep_frame_stays_flat():

@@ -1,6 +1,10 @@
 """The whole model, with the tiny SAM."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -9,13 +13,19 @@ import torch
 from PIL import Image
 
 import sam_peft
+from sam_peft.datasets.few_shot import FewShotDataset
 from sam_peft.datasets.scale import measure_scale
-from sam_peft.engine.configs import Options, load_config
+from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
 from sam_peft.engine.runner import build_runner
+from sam_peft.engine.testing import run_test
+from sam_peft.engine.training import train
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
+from sam_peft.formats.records import Record
 from sam_peft.inference import specks
-from sam_peft.models.segmentors.adapted_sam import unbiased_threshold
+from sam_peft.models.heads.windows import Features
+from sam_peft.models.segmentors.adapted_sam import AdaptedSAM, unbiased_threshold
+from sam_peft.prediction.batch import predict_images
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +133,46 @@ def test_a_gpu_finds_the_masks_that_a_cpu_finds(trained, discs, precision, least
         shared = [max(map(mask.overlap, found)) / mask.area for mask in exact]
         assert np.mean(shared) > least
         assert sum(m.area for m in found) == pytest.approx(sum(m.area for m in exact), 1 - least)
+
+
+def test_ignored_pixels_teach_no_rejection(model):
+    head, shape = model.module.instance_head, (224, 224)
+    features = Features(
+        *(torch.randn(size).to(head.spotlight) for size in ((14, 14, 64), (56, 56, 8)))
+    )
+    losses = []
+    for known in False, True:
+        sample = SimpleNamespace(record=Record(Path(), "", shape), points=np.zeros((0, 2), "f4"))
+        sample.valid = torch.full(shape, known)
+        own = np.array([[50, 60], [150, 90]], "f4")
+        losses.append(head.loss([features], [sample], [own], 28)["loss_quality"].item())
+    assert losses[0] == 0 < losses[1]
+
+
+def test_deep_images_are_read_alike_in_training_and_every_way_of_predicting(
+    tiny_sam, discs, tmp_path
+):
+    data = shutil.copytree(discs, tmp_path / "data")
+    for path in data.rglob("*.png"):
+        pixels = cv2.imread(str(path)).astype(np.uint16) * 16
+        pixels[:4, :4] = 60000 if path.stem in ("train0", "test0") else 0
+        cv2.imwrite(str(path), pixels)
+    quick = {"train_cfg.max_iters": 1, "model.instance_head.sampler.threshold": 0.9}
+    options, folder = (
+        Options(tmp_path / "run", data, weights=tiny_sam, cfg_options=quick),
+        tmp_path / "run",
+    )
+    brightest, segment = [], AdaptedSAM.segment
+
+    def watched(self, image, scale=None):
+        brightest.append(np.quantile(image, 0.999))
+        return segment(self, image, scale)
+
+    with patch.object(AdaptedSAM, "segment", watched):
+        train(DEFAULT_CONFIG, options)
+        run_test(DEFAULT_CONFIG, folder / "adapter.safetensors", options)
+        predict_images(sam_peft.load(folder), [data / "test"], tmp_path / "out")
+        sam_peft.load(folder)(data / "test/test0.png")
+    assert brightest == [229] * 10
+    crop = FewShotDataset(str(data), [{"type": "RandomCrop"}])[0, 0]["img"]
+    assert crop.max() >= 229

@@ -118,6 +118,7 @@ class InstanceHead(nn.Module):
         for features, sample, proposed in zip(images, samples, proposals, strict=True):
             valid = sample.valid.cpu().numpy()
             points, masks = self._training_prompts(sample, valid, proposed)
+            is_valid = valid[tuple(points.round().astype(int).T[::-1])]
             for members, boxes in _assign(points, masks, windows, features.embedding.shape[:2]):
                 logits, quality = decode_boxes(self.decode, features, points[members], boxes)
                 logits = F.interpolate(logits[:, None], scale_factor=STRIDE, mode="bilinear")[:, 0]
@@ -129,7 +130,10 @@ class InstanceHead(nn.Module):
                 )
                 found, real = (logits > 0) & counted, truth.flatten(1).any(1)
                 iou = (found & truth).sum((1, 2)) / (found | truth).sum((1, 2)).clamp(min=1)
-                errors.append(F.binary_cross_entropy_with_logits(quality, iou, reduction="none"))
+                # A crop with nothing labelled still needs a prompt, which may be on ignored pixels.
+                known = torch.as_tensor(is_valid[members], device=iou.device)
+                error = F.binary_cross_entropy_with_logits(quality, iou, reduction="none")
+                errors.append(error * (known | real))
                 terms.append(self.mask_loss.terms(logits[real], truth[real], counted[real]))
         return {
             "loss_instance": self.mask_loss.weigh(torch.cat(terms)),

@@ -1,13 +1,15 @@
 """The two-stage model of the DSGA paper: foreground first, then a mask for each prompt."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sam_peft.formats.records import Record
+from sam_peft.datasets.scale import WorkingScale
+from sam_peft.formats.records import Instance, Record
 from sam_peft.inference.finder import Finder, ObjectStage
 from sam_peft.inference.result import Result
 from sam_peft.inference.specks import least_share
@@ -40,6 +42,7 @@ class AdaptedSAM(Segmentor):
 
     score_threshold: Tensor
     speck_share: Tensor
+    class_sizes: Tensor
 
     def __init__(
         self,
@@ -75,13 +78,20 @@ class AdaptedSAM(Segmentor):
         self.register_buffer("score_threshold", torch.tensor(score_threshold))
         self.specks, self.consensus, self.threshold_prior = specks, consensus, threshold_prior
         self.register_buffer("speck_share", torch.zeros(()))
+        self.register_buffer("class_sizes", torch.ones(len(self.legend.classes)))
+
+    @property
+    def scale(self) -> WorkingScale:
+        return replace(super().scale, classes=tuple(self.class_sizes.tolist()))
 
     def prepare(self, dataset: Any) -> None:
         super().prepare(dataset)
         self.speck_share.fill_(self.specks * least_share(dataset.records))
+        self.class_sizes.copy_(torch.tensor(dataset.scale.classes or 1.0))
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
         state.setdefault(f"{prefix}speck_share", torch.zeros(()))  # optional in format 1
+        state.setdefault(f"{prefix}class_sizes", torch.ones_like(self.class_sizes))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def encode(self, pixels: Tensor) -> list[Tensor]:
@@ -137,13 +147,15 @@ class AdaptedSAM(Segmentor):
         for image, record in examples:
             with self.at_speed():
                 looks.append(self.finder().candidates(image))
-            found = looks[-1].instances
-            ignored = [sum(map(one.mask.overlap, record.ignore)) / one.mask.area for one in found]
-            scores += [one.score for one, share in zip(found, ignored, strict=True) if share < 0.5]
-            true += len(record.instances)
+            scores += [one.score for one in _not_ignored(looks[-1].instances, record)]
+            true += len(_not_ignored(record.instances, record))
         chosen = unbiased_threshold(scores, true, *self.threshold_range, self.threshold_prior)
         self.score_threshold.fill_(chosen)
         return list(map(self.finder().choose, looks))
+
+
+def _not_ignored(objects: Sequence[Instance], record: Record) -> list[Instance]:
+    return [one for one in objects if 2 * sum(map(one.mask.overlap, record.ignore)) < one.mask.area]
 
 
 def unbiased_threshold(

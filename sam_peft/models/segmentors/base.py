@@ -12,6 +12,8 @@ from torch import Tensor
 
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
+from sam_peft.formats.images import read_image
+from sam_peft.formats.levels import Levels
 from sam_peft.formats.records import Record, legend_from
 from sam_peft.inference.result import Result
 from sam_peft.inference.tiling import Tiling
@@ -43,6 +45,7 @@ class Segmentor(BaseModel):
     data_preprocessor: SAMPreprocessor
     working_scale: Tensor
     size_spread: Tensor
+    deep_levels: Tensor
     base_identity: Tensor
 
     def __init__(
@@ -63,6 +66,7 @@ class Segmentor(BaseModel):
         self.cuda_graphs = cuda_graphs
         self.register_buffer("working_scale", torch.zeros(len(_STORED)))
         self.register_buffer("size_spread", torch.zeros(()))
+        self.register_buffer("deep_levels", torch.zeros(3))
         self.keep_scale(WorkingScale())
         leave_out_frozen(self, self.backbone.weights)
 
@@ -78,12 +82,18 @@ class Segmentor(BaseModel):
     def scale(self) -> WorkingScale:
         return replace(WorkingScale(*self.working_scale.tolist()), spread=self.size_spread.item())
 
+    @property
+    def sample_levels(self) -> Levels | None:
+        """Those of the training images, if they had more than 8 bits."""
+        return Levels(*self.deep_levels.tolist()) if self.deep_levels.any() else None
+
     def keep_scale(self, scale: WorkingScale) -> None:
         self.working_scale.copy_(torch.tensor([getattr(scale, name) for name in _STORED]))
         self.size_spread.fill_(scale.spread)
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
         state.setdefault(f"{prefix}size_spread", torch.zeros(()))  # optional in format 1
+        state.setdefault(f"{prefix}deep_levels", torch.zeros(3))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def init_weights(self) -> None:
@@ -99,6 +109,7 @@ class Segmentor(BaseModel):
             )
         self.legend = theirs
         self.keep_scale(dataset.scale)
+        self.deep_levels.copy_(torch.tensor(dataset.levels or (0, 0, 0)))
 
     def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> list[Result]:
         """Set thresholds from training images (RGB) and their labels, after the last step.
@@ -139,7 +150,11 @@ class Segmentor(BaseModel):
         if mode != "predict":
             raise ValueError(f"The modes are loss and predict, not {mode}.")
         for image, sample in zip(inputs, data_samples, strict=True):
-            fill_sample(sample, self.segment(image.movedim(0, 2).contiguous().cpu().numpy()))
+            if "deep" in sample:
+                rgb = read_image(sample.pop("deep"), self.sample_levels)
+            else:
+                rgb = image.movedim(0, 2).contiguous().cpu().numpy()
+            fill_sample(sample, self.segment(rgb))
         return data_samples
 
     def resized(self, image: np.ndarray, scale: float | None) -> np.ndarray:
