@@ -83,6 +83,7 @@ class BenchmarkEpisodes(FewShotDataset):
         record.name = f"{key} {name} {record.name}"
         one_way = SimpleNamespace(legend=ONE_WAY)
         packed = self.pipeline({"record": record, "img_path": str(record.path), "dataset": one_way})
+        packed["data_samples"].pop("deep", None)  # like its support, it keeps its own levels
         shots = [_one_way(self.records[index], label) for index in support]
         packed["data_samples"].support = [Labelled(read_image(s.path), s) for s in shots]
         packed["data_samples"].set_metainfo({"episode_class": name})

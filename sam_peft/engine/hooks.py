@@ -87,6 +87,13 @@ class AdapterHook(Hook):
             f"Training on {images}: {dataset.legend.task} of {', '.join(dataset.legend.classes)}, "
             f"typically {scale.size:.0f} px across. Images are {sized}.",
         )
+        for name in (dataset.legend.classes[label] for label in scale.too_small()):
+            advice = "Train a model of its own for it."
+            tell(
+                runner,
+                f"{name} is too small to be found beside the others. {advice}",
+                logging.WARNING,
+            )
 
     def before_train_epoch(self, runner: Runner) -> None:
         np.random.seed([runner.seed, runner.epoch, get_rank()])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
 from pathlib import Path
+from statistics import median_high
 
 from sam_peft.errors import UserError
 from sam_peft.formats.coco import is_coco, read_coco
@@ -149,7 +150,8 @@ def _copied(sources: list[Source]) -> list[tuple[Source, Source]]:
     return [
         (a, b)
         for (a, b), images in shared.items()
-        if 2 * len(images) > min(len(a.sheets), len(b.sheets)) and any(map(alike, images[:3]))
+        if 2 * len(images) > min(len(a.sheets), len(b.sheets))
+        and median_high(map(alike, images[:5]))
     ]
 
 

@@ -8,56 +8,63 @@ import numpy as np
 _FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 
 
+class _Spread(NamedTuple):
+    """Percentiles of an image. Hot pixels and no-data values do not set them."""
+
+    least: float
+    middle: float
+    bright: float
+    peak: float
+    whole: bool  # numbers
+
+    @classmethod
+    def of(cls, pixels: np.ndarray) -> "_Spread":
+        step = max(1, round((pixels.size / 4e6) ** 0.5))
+        sample = pixels[::step, ::step].astype(np.float64)
+        sample = sample[np.isfinite(sample)]
+        found = np.percentile(sample if sample.size else [0], (0.01, 50, 99, 99.99)).tolist()
+        return cls._make([*found, pixels.dtype.kind in "iu"])
+
+    def levels(self) -> "Levels":
+        """Data that uses a usual range, such as 0 to 1 or 12 bits, keeps it; other is stretched."""
+        low, high = self.least, self.peak
+        top = next((scale for scale in _FULL_SCALES if high <= scale), high)
+        if low == high or (low >= 0 and high - low > top / 8):
+            low, high = 0, top
+        elif self.whole:
+            high = max(high, low + 255)  # or the noise of an empty frame would fill the range
+        return Levels(low, high, self.middle, self.peak)
+
+
 class Levels(NamedTuple):
-    """The values that become 0 and 255, and the median of the images that they are for."""
+    """The values that become 0 and 255, and the median and peak of the images they are for."""
 
     low: float
     high: float
     middle: float
+    peak: float
 
-    def suit(self, middle: float) -> bool:
-        """Whether an image with this median is of the same camera and exposure."""
-        span = self.high - self.low
-        less, more = sorted(abs(one) + span / 256 for one in (self.middle, middle))
-        return more < 3 * less and abs(middle - self.middle) < span / 8
-
-
-def _percentiles(pixels: np.ndarray) -> np.ndarray:
-    """Low, high and middle. Hot pixels and no-data values do not set them."""
-    step = max(1, round((pixels.size / 4e6) ** 0.5))
-    sample = pixels[::step, ::step].astype(np.float64)
-    sample = sample[np.isfinite(sample)]
-    return np.percentile(sample, (0.01, 99.99, 50)) if sample.size else np.zeros(3)
-
-
-def _levels(low: float, high: float, middle: float, whole: bool) -> Levels:
-    """Data that uses a usual range, such as 0 to 1 or 12 bits, keeps it; the rest is stretched."""
-    top = next((scale for scale in _FULL_SCALES if high <= scale), high)
-    if low == high or (low >= 0 and high - low > top / 8):
-        low, high = 0, top
-    elif whole:
-        high = max(high, low + 255)  # or the noise of an empty frame would fill the range
-    return Levels(float(low), float(high), float(middle))
+    def suit(self, image: _Spread) -> bool:
+        """Whether it is of the same camera and exposure. It may be empty, or have bright specks."""
+        less, more = sorted(map(abs, (self.middle, image.middle)))
+        near = abs(image.middle - self.middle) < (self.high - self.low) / 8
+        signal, noise = image.peak - image.middle, image.middle - image.least
+        dim = 3 * noise < signal < (self.peak - self.middle) / 3
+        return near and more <= 3 * less and image.bright <= self.high and not dim
 
 
 def shared_levels(images: Iterable[np.ndarray]) -> Levels | None:
-    """One range for all deep `images`, so that a bright speck does not darken the rest of one."""
-    deep = [(_percentiles(one), one.dtype.kind in "iu") for one in images if one.dtype != np.uint8]
-    if not deep:
-        return None
-    deep.sort(key=lambda one: one[0][1])
-    (low, high, middle), whole = deep[(len(deep) - 1) // 2]
-    return _levels(low, high, middle, whole)
+    """Those of the typical deep image, so that a bright speck does not darken the rest of one."""
+    deep = [_Spread.of(image) for image in images if image.dtype != np.uint8]
+    return sorted(deep, key=lambda one: one.peak)[(len(deep) - 1) // 2].levels() if deep else None
 
 
 def eight_bit(pixels: np.ndarray, levels: Levels | None = None) -> np.ndarray:
-    """By `levels`, unless there are none or the image is of another camera: then by its own."""
+    """By `levels` if they suit the image, and otherwise by its own."""
     if pixels.dtype == np.uint8:
         return pixels
-    low, high, middle = _percentiles(pixels)
-    if not (levels and levels.suit(middle)):
-        levels = _levels(low, high, middle, pixels.dtype.kind in "iu")
-    low, high, _ = levels
+    own = _Spread.of(pixels)
+    low, high, *_ = levels if levels and levels.suit(own) else own.levels()
     result = np.empty(pixels.shape, np.uint8)
     for row in range(0, len(pixels), 256):
         scaled = (pixels[row : row + 256].astype(np.float64).clip(low, high) - low) / (high - low)

@@ -224,7 +224,7 @@ def _by_names(sources: list[Source]) -> list[_Set]:
         if file := find_above(source.path, NAME_FILES):
             with source.checking(file):
                 names = read_class_names(file)
-        sets.setdefault(repr(names), _Set(names, file, [])).sources.append(source)
+        sets.setdefault(fold(repr(names)), _Set(names, file, [])).sources.append(source)
     if len(sets) == 2 and (unnamed := sets.pop("[]", None)):
         next(iter(sets.values())).sources += unnamed.sources
     return list(sets.values())

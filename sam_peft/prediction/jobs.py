@@ -1,10 +1,10 @@
 """The images of one run of `predict`, and how to know them again in the next."""
 
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
+from os.path import splitext
 from pathlib import Path, PurePosixPath
 
 from sam_peft.formats.atomic import write_text
@@ -56,15 +56,15 @@ def _status(path: Path) -> list[int] | None:
 
 
 def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) -> list[Job]:
-    """An image that was done keeps its name, also if it was moved or changed; others get new ones.
+    """An image that was done keeps its name, also if it was changed; others get new ones.
 
     `depths` is from `gather_images`, and the links of the `earlier` images start from `folder`.
     """
     links = {path: relative_link(path, folder / "origin") for path in depths}
     statuses, content = {path: _status(path) for path in depths}, cache(digest)
-    at, namesakes = {one.link: one for one in earlier}, defaultdict[str, dict](dict)
-    for one in earlier:
-        namesakes[PurePosixPath(one.link).name][one.digest] = one
+    at = {one.link: one for one in earlier}
+    gone = {splitext(one.link)[0]: one for one in earlier if not (folder / one.link).exists()}
+    named = {one.name: one for one in earlier}
     known, free = dict[Path, tuple[Origin, bool]](), {one.stem for one in earlier}
 
     def in_place(path: Path) -> Origin | None:
@@ -76,11 +76,13 @@ def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) 
         )
 
     def moved(path: Path) -> Origin | None:
-        others = namesakes.get(path.name)
-        return others.get(content(path)) if others and statuses[path] else None
+        """Its name must still be true: a folder in it may stand for a plot or a treatment."""
+        ends = ("/".join(path.parts[start:]) for start in range(1, len(path.parts)))
+        others = [named[end] for end in ends if end in named and statuses[path]]
+        return next((one for one in others if one.digest == content(path)), None)
 
     def changed(path: Path) -> Origin | None:
-        return at.get(links[path])
+        return at.get(links[path]) or gone.get(splitext(links[path])[0])
 
     for find in in_place, moved, changed:
         for path in depths:
@@ -95,6 +97,7 @@ def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) 
         if path not in known:
             return Job(path, names[path], stems[path], links[path], statuses[path])
         one, same = known[path]
-        return Job(path, one.name, one.stem, links[path], statuses[path], one if same else None)
+        name = str(PurePosixPath(one.name).with_name(path.name))
+        return Job(path, name, one.stem, links[path], statuses[path], one if same else None)
 
     return list(map(job, depths))

@@ -145,8 +145,10 @@ def test_the_mix_of_classes_says_nothing_of_an_images_scale():
     assert not scale.varies
 
 
-def test_a_small_class_is_not_shrunk_away_for_a_large_one():
-    assert measure_scale([mixed((20, 6), (200, 12))], OBJECTS, crop=96).factor == pytest.approx(0.5)
+def test_a_small_class_is_kept_visible_or_named():
+    kept, lost = (measure_scale([mixed((20, 6), (s, 12))], OBJECTS, crop=96) for s in (120, 400))
+    assert (kept.factor, kept.too_small()) == (0.5, [])
+    assert (lost.working_size, lost.too_small()) == (64, [0])
     stray = measure_scale([mixed((2, 1), (200, 12))], OBJECTS, crop=96)
     assert stray.factor == pytest.approx(28 / 200)
 
@@ -156,6 +158,8 @@ def test_thin_regions_keep_their_width_where_they_cross():
     net = Record(Path(), "net", lines.shape, [Instance(Mask.from_array(lines))])
     scale = measure_scale([net], REGIONS)
     assert not scale.side and 10 * scale.factor == pytest.approx(5, abs=0.7)
+    dotted = mixed((3, 1), (600, 1))
+    assert measure_scale([dotted], Legend("regions", ("a", "b"), (1, 2), None)).factor < 0.3
 
 
 def test_an_object_is_not_pasted_without_the_labels_inside_it(discs):

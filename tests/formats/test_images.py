@@ -139,12 +139,13 @@ def test_one_camera_keeps_its_levels_and_another_gets_its_own():
     cells, speck = empty.copy(), empty.copy()
     cells[:9, :9] = speck[:9, :9] = 2500
     speck[-3:, -3:] = 20000
+    dim, bright = (np.where(cells == 2500, peak, empty) for peak in (900, 9000))
     levels = shared_levels([cells, speck, cells, np.zeros((9, 9), np.uint8)])
     for frame in cells, speck, empty:
         assert np.array_equal(
             read_image(frame, levels)[9:-3, :, 0], np.rint(empty / 4095 * 255)[9:-3]
         )
-    for other in cells * 16, cells / 4095, cells + 900:
+    for other in cells * 16, cells / 4095, cells + 900, dim, bright:
         assert np.array_equal(read_image(other, levels), read_image(other))
     assert shared_levels([read_image(cells)]) is None
 

@@ -66,7 +66,7 @@ class Segmentor(BaseModel):
         self.cuda_graphs = cuda_graphs
         self.register_buffer("working_scale", torch.zeros(len(_STORED)))
         self.register_buffer("size_spread", torch.zeros(()))
-        self.register_buffer("deep_levels", torch.zeros(3))
+        self.register_buffer("deep_levels", torch.zeros(len(Levels._fields)))
         self.keep_scale(WorkingScale())
         leave_out_frozen(self, self.backbone.weights)
 
@@ -93,7 +93,7 @@ class Segmentor(BaseModel):
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
         state.setdefault(f"{prefix}size_spread", torch.zeros(()))  # optional in format 1
-        state.setdefault(f"{prefix}deep_levels", torch.zeros(3))
+        state.setdefault(f"{prefix}deep_levels", torch.zeros(len(Levels._fields)))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def init_weights(self) -> None:
@@ -109,7 +109,7 @@ class Segmentor(BaseModel):
             )
         self.legend = theirs
         self.keep_scale(dataset.scale)
-        self.deep_levels.copy_(torch.tensor(dataset.levels or (0, 0, 0)))
+        self.deep_levels.copy_(torch.tensor(dataset.levels or 0))
 
     def calibrate(self, examples: Iterable[tuple[np.ndarray, Record]]) -> list[Result]:
         """Set thresholds from training images (RGB) and their labels, after the last step.
