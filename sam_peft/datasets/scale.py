@@ -12,8 +12,8 @@ from sam_peft.formats.records import Instance, Legend, Record
 
 PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
 _THICKNESS, _FRAME = 18, 512  # pixels that an object's width and an image's root area should have
-_LEAST_SIZE, _LEAST_WIDTH = 10, 5  # pixels, for any class of objects and of regions
-_MOST_SIZE, _MOST_FOR_THIN = 64, 4  # how far that may enlarge the others: in pixels, and times
+_LEAST_WIDTH = 5  # pixels at the working scale, for a class to be found
+_MOST_FOR_THIN = 4  # the most that a thin region enlarges the others
 _STRAY_OUTLINE = 400  # pixels; a class with less is a slip of the brush
 _CHANCE = 1 / 1.5, 2.5  # the most that chance is let explain; too small a scale loses objects
 
@@ -50,7 +50,7 @@ class WorkingScale:
     def too_small(self) -> list[int]:
         """The classes whose objects are shrunk to less than a model can find."""
         sizes = enumerate(self.working_size * share for share in self.classes)
-        return [label for label, size in sizes if size < _LEAST_SIZE / 2]
+        return [label for label, size in sizes if size < _LEAST_WIDTH]
 
     def areas(self, objects: Sequence[Instance]) -> list[float]:
         """As if all classes had one size, so that their mix in an image says nothing of scale."""
@@ -154,7 +154,7 @@ def measure_scale(
     """The scale at which a typical object, or a region's typical part, has the given root area.
 
     Objects that are thin, or large in their frame, get a root area of up to `fine_size`.
-    Within limits, a class of small objects or thin regions is not shrunk away for the others.
+    Within limits, a class of thin regions is not shrunk away for the others.
     A typical image is never made smaller than a `crop`, which would save nothing. An image's
     objects count as larger or smaller than others' if their median is `standard_errors` away.
 
@@ -172,10 +172,8 @@ def measure_scale(
         classes = tuple(typical_size(some) / size if some else 1.0 for some in own if len(own) > 1)
         areas = [WorkingScale(classes=classes).areas(record.instances) for record in records]
         sizes = [typical_size(image) for image in areas if image]
-        factor = max(object_size / size, min(fine_size / size, _fine_factor(records, frame)))
-        least = min((typical_size(some) for some in own if len(some) > 2), default=size)
-        small = min(1, _LEAST_SIZE / least, _MOST_SIZE / size)
-        factor = min(max_factor, max(factor, small, crop / frame))
+        fine = min(fine_size / size, _fine_factor(records, frame))
+        factor = min(max_factor, max(object_size / size, fine, crop / frame))
         spread = standard_errors * 1.25 * _deviation(areas)  # a median errs more than a mean
         return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame, spread, classes)
     size = _region_size(records)

@@ -101,22 +101,13 @@ def _tell_of_others(files: list[Path], images: list[Path]) -> None:
     others = [file for file in files if file not in kept]
     drawn = [file for file in others if is_image(file)]
     raw = [f for f in others if _RAW.fullmatch(f.suffix.lower()) and f.with_suffix("") not in stems]
-    if drawn and images:
-        advice = "If they are photos, give them by name."
-        log.warning(
-            "Left out as masks or overlays: %s, such as %s. %s",
-            counted(len(drawn), "file"),
-            drawn[0],
-            advice,
-        )
-    if raw:
-        advice = "Export them as TIFF or JPEG."
-        log.warning(
-            "Left out for their format: %s, such as %s. %s",
-            counted(len(raw), "file"),
-            raw[0],
-            advice,
-        )
+    for some, why, advice in (
+        (drawn if images else [], "as masks or overlays", "If they are photos, give them by name"),
+        (raw, "for their format", "Export them as TIFF or JPEG"),
+    ):
+        if some:
+            count = counted(len(some), "file")
+            log.warning("Left out %s: %s, such as %s. %s.", why, count, some[0], advice)
 
 
 def unique_names(depths: dict[Path, int], taken: Container[str] = ()) -> dict[Path, str]:

@@ -145,12 +145,9 @@ def test_the_mix_of_classes_says_nothing_of_an_images_scale():
     assert not scale.varies
 
 
-def test_a_small_class_is_kept_visible_or_named():
-    kept, lost = (measure_scale([mixed((20, 6), (s, 12))], OBJECTS, crop=96) for s in (120, 400))
-    assert (kept.factor, kept.too_small()) == (0.5, [])
-    assert (lost.working_size, lost.too_small()) == (64, [0])
-    stray = measure_scale([mixed((2, 1), (200, 12))], OBJECTS, crop=96)
-    assert stray.factor == pytest.approx(28 / 200)
+def test_a_class_that_is_shrunk_away_is_named():
+    scales = [measure_scale([mixed((20, 6), (side, 12))], OBJECTS, crop=48) for side in (60, 400)]
+    assert [scale.too_small() for scale in scales] == [[], [0]]
 
 
 def test_thin_regions_keep_their_width_where_they_cross():
