@@ -25,7 +25,7 @@ class WorkingScale:
     `size` is the typical object's root area in the training images' own pixels. `smallest` and
     `largest` are the extremes of that figure over single images. `frame` is the typical training
     image's root area. By chance, the median log size of n objects strays up to `spread` / sqrt(n).
-    `classes` has each class's typical root area over `size`, where there are several.
+    `classes` has each class's typical root area over `size`; by default 1.
     """
 
     factor: float = 1.0
@@ -119,16 +119,25 @@ def _thinnest_region(records: Sequence[Record]) -> float:
     """The least mean width of a class: twice its area over the length of its outlines."""
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for one in (instance for record in records for instance in record.instances):
-        rims = cv2.findContours(one.mask.crop.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[
-            0
-        ]
+        pixels = one.mask.crop.view(np.uint8)
+        rims, _ = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)
         sums[one.label] += 2 * one.mask.area, sum(map(len, rims))
-    return float(
-        min(
-            (area / length for area, length in sums.values() if length > _STRAY_OUTLINE),
-            default=np.inf,
-        )
+    widths = [area / length for area, length in sums.values() if length > _STRAY_OUTLINE]
+    return float(min(widths, default=np.inf))
+
+
+def _class_sizes(records: Sequence[Record], classes: int, size: float) -> tuple[float, ...]:
+    """Over `size`. A class that is only seen alone may owe its own to the camera's distance."""
+    areas, mixed = defaultdict(list), set[int]()
+    for record in records:
+        for one in record.instances:
+            areas[one.label].append(one.mask.area)
+        if len(labels := {one.label for one in record.instances}) > 1:
+            mixed |= labels
+    shares = (
+        typical_size(areas[label]) / size if label in areas else 1 for label in range(classes)
     )
+    return tuple(s if label in mixed else min(max(s, 0.5), 2) for label, s in enumerate(shares))
 
 
 def _fine_factor(records: Sequence[Record], frame: float) -> float:
@@ -164,12 +173,8 @@ def measure_scale(
     """
     frame = float(np.median([np.sqrt(np.prod(record.shape)) for record in records]))
     if legend.task == "objects":
-        objects = [instance for record in records for instance in record.instances]
-        size = typical_size([one.mask.area for one in objects])
-        own = [
-            [one.mask.area for one in objects if one.label == c] for c in range(len(legend.classes))
-        ]
-        classes = tuple(typical_size(some) / size if some else 1.0 for some in own if len(own) > 1)
+        size = typical_size([one.mask.area for record in records for one in record.instances])
+        classes = _class_sizes(records, len(legend.classes), size)
         areas = [WorkingScale(classes=classes).areas(record.instances) for record in records]
         sizes = [typical_size(image) for image in areas if image]
         fine = min(fine_size / size, _fine_factor(records, frame))

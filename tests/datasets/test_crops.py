@@ -145,6 +145,12 @@ def test_the_mix_of_classes_says_nothing_of_an_images_scale():
     assert not scale.varies
 
 
+def test_a_class_that_is_only_seen_alone_is_at_most_twice_as_large():
+    near = record(120, 120, label=1)
+    scale = measure_scale([record(*[20] * 5), near], OBJECTS)
+    assert scale.classes == (1, 2) and scale.to_typical(near) == pytest.approx(1 / 3)
+
+
 def test_a_class_that_is_shrunk_away_is_named():
     scales = [measure_scale([mixed((20, 6), (side, 12))], OBJECTS, crop=48) for side in (60, 400)]
     assert [scale.too_small() for scale in scales] == [[], [0]]
