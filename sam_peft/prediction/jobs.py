@@ -15,7 +15,7 @@ from sam_peft.formats.likeness import digest
 
 @dataclass(frozen=True)
 class Origin:
-    """An image that was done: the link to it from this note's folder, and its size and time."""
+    """An image that was done: the link to it from this note's folder, and its file's status."""
 
     name: str
     stem: str
@@ -51,8 +51,11 @@ class Job:
 
 
 def _status(path: Path) -> list[int] | None:
-    """None for a dangling link. Reading it reports that."""
-    return [(found := path.stat()).st_size, found.st_mtime_ns] if path.exists() else None
+    """None for a dangling link. Size and time alone may be those of a whole archive's files."""
+    if not path.exists():
+        return None
+    found = path.stat()
+    return [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
 
 
 def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) -> list[Job]:

@@ -210,19 +210,19 @@ def test_moved_and_copied_photos_are_known_again(photos, out, tmp_path):
 
 def test_names_follow_swapped_folders_and_another_file_format(tmp_path, out):
     for plot, count in ("wet", 1), ("dry", 5):
-        photograph(tmp_path / "plots" / plot / "a.png", row(count))
+        os.utime(photograph(tmp_path / "plots" / plot / "a.bmp", row(count)), (1e9, 1e9))
 
     def counts(identity):
         predict_images(Threshold(identity=identity), [tmp_path / "plots"], out)
         return {line["image"]: line["count"] for line in table(out / "counts.csv")[::2]}
 
-    assert counts("first") == {"wet/a.png": "1", "dry/a.png": "5"}
+    assert counts("first") == {"wet/a.bmp": "1", "dry/a.bmp": "5"}
     for old, new in ("wet", "spare"), ("dry", "wet"), ("spare", "dry"):
         (tmp_path / "plots" / old).rename(tmp_path / "plots" / new)
-    assert counts("first") == {"wet/a.png": "5", "dry/a.png": "1"}
-    (tmp_path / "plots/dry/a.png").unlink()
-    photograph(tmp_path / "plots/dry/a.bmp", row(2))
-    assert counts("first") == counts("second") == {"wet/a.png": "5", "dry/a.bmp": "2"}
+    assert counts("first") == {"wet/a.bmp": "5", "dry/a.bmp": "1"}
+    (tmp_path / "plots/dry/a.bmp").unlink()
+    photograph(tmp_path / "plots/dry/a.png", row(2))
+    assert counts("first") == counts("second") == {"wet/a.bmp": "5", "dry/a.png": "2"}
 
 
 def test_an_image_keeps_its_name_and_label_file_beside_a_new_namesake(photos, out, tmp_path):
