@@ -31,7 +31,9 @@ def add_loading(parser: argparse.ArgumentParser) -> None:
 
 
 def add_labels(parser: argparse.ArgumentParser, task: bool = True) -> None:
-    parser.add_argument("--labels", help="which labelling to read, where the folder has several")
+    parser.add_argument(
+        "--labels", action="append", help="a labelling to read, where the folder has several"
+    )
     if task:
         parser.add_argument(
             "--task", choices=["objects", "regions"], help="by default it follows the labels"

@@ -43,7 +43,7 @@ def explain(
     data: str | Path,
     out: str | Path,
     images: int = 4,
-    labels: str | None = None,
+    labels: str | list[str] | None = None,
     weights: str | None = None,
 ) -> None:
     """Write `grad_cam.png` and `tsne.png` for `images` of the held-out split of `data`."""

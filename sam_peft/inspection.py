@@ -70,7 +70,7 @@ def inspect(
     data: str | Path,
     out: str | Path | None = None,
     task: Task | None = None,
-    labels: str | None = None,
+    labels: str | list[str] | None = None,
 ) -> None:
     """Print what was read, and then raise the problems, if any.
 

@@ -105,7 +105,7 @@ class FewShotDataset(Dataset):
         max_shots: int | None = None,
         seed: int = 0,
         task: Task | None = None,
-        labels: str | None = None,
+        labels: str | list[str] | None = None,
         held_out: Sequence[str] = (),
         scale: dict[str, Any] | None = None,
         legend: dict[str, Any] | None = None,

@@ -45,7 +45,7 @@ class Options:
     shots: int | None = None
     seed: int | None = None
     task: str | None = None
-    labels: str | None = None
+    labels: str | list[str] | None = None
     weights: str | None = None
     launcher: str = "none"
     overwrite: bool = False

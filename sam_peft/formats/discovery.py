@@ -1,6 +1,7 @@
 """Finding the label files in a folder, and choosing where two label the same images."""
 
 import re
+import shlex
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -166,6 +167,12 @@ def _choices(sources: list[Source], root: Path) -> str:
     )
 
 
+def _by_path(sources: list[Source], root: Path) -> str:
+    """A folder's own path would name all that is in it, so there the format does."""
+    names = (fold(s.format) if s.path == root else without_splits(s.path, root) for s in sources)
+    return " ".join(f"--labels {shlex.quote(name)}" for name in dict.fromkeys(names))
+
+
 def _is_named(source: Source, labels: str, root: Path) -> bool:
     wanted = Path(fold(labels).replace("\\", "/"))
     own = [source.path, source.path.relative_to(root), Path(without_splits(source.path, root))]
@@ -177,6 +184,15 @@ def _is_named(source: Source, labels: str, root: Path) -> bool:
     )
 
 
+def _named(folder: Folder, sources: list[Source], name: str) -> list[Source]:
+    root = folder.root
+    named = [source for source in sources if _is_named(source, name, root)]
+    named = named or [half for half in folder.class_halves if _is_named(half, name, root)]
+    if sources and not named:
+        raise UserError(f"{root}: no labels match {name}. Choose: {_choices(sources, root)}")
+    return named
+
+
 def _is_result(source: Source, root: Path) -> bool:
     """Whether it lies in the output folder of `predict` or `inspect`."""
     labelme = next((f for f in (source.path, *source.path.parents) if f.name == "labelme"), None)
@@ -184,16 +200,14 @@ def _is_result(source: Source, root: Path) -> bool:
     return source.generated and out.is_relative_to(root) and (out / "overlays").is_dir()
 
 
-def choose(folder: Folder, labels: str | None) -> list[Source]:
+def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
     """The labellings to use. Those of different images are used together."""
     root = folder.root
     sources = [source for source in folder.sources if source not in folder.class_halves]
     results = [source for source in sources if _is_result(source, root)]
     if labels:
-        chosen = [source for source in sources if _is_named(source, labels, root)]
-        chosen = chosen or [half for half in folder.class_halves if _is_named(half, labels, root)]
-        if sources and not chosen:
-            raise UserError(f"{root}: no labels match {labels}. Choose: {_choices(sources, root)}")
+        names = [labels] if isinstance(labels, str) else labels
+        chosen = list(dict.fromkeys(one for name in names for one in _named(folder, sources, name)))
         # A choice in one split leaves the other splits, and damaged files, as they are.
         beaten = {source for pair in _rivals(sources) if set(pair) & set(chosen) for source in pair}
         splits = {None, *(source.split or "train" for source in chosen)}
@@ -207,8 +221,13 @@ def choose(folder: Folder, labels: str | None) -> list[Source]:
         sources = [source for source in sources if source not in results]
     folder.results = [source.path for source in results if source not in sources]
     if rivals := [source for pair in _rivals(sources) for source in pair]:
+        splits = {source.split for source in rivals}
+        others = [s for s in sources if s not in rivals and s.sheets and s.split in splits]
+        more = (
+            f"\nTo keep the labels of other images, add: {_by_path(others, root)}" if others else ""
+        )
         raise UserError(
             f"{root}: the same images are labelled more than once.\n"
-            f"Choose one: {_choices(rivals, root)}"
+            f"Choose one: {_choices(rivals, root)}{more}"
         )
     return sources

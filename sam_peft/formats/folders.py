@@ -148,7 +148,7 @@ class Survey:
 def survey(
     path: str | Path,
     task: Task | None = None,
-    labels: str | None = None,
+    labels: str | list[str] | None = None,
     model: Legend | None = None,
 ) -> Survey:
     if not os.path.exists(absolute(path)):
@@ -193,7 +193,7 @@ def refuse(problems: list[str]) -> None:
 def read_data(
     path: str | Path,
     task: Task | None = None,
-    labels: str | None = None,
+    labels: str | list[str] | None = None,
     model: Legend | None = None,
 ) -> Data:
     """Read a folder or an annotation file, whatever its format, splits and task.

@@ -41,6 +41,8 @@ def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
 
     def explains(x: np.ndarray, y: np.ndarray) -> bool:
         in_order = y.ravel()[np.argsort(x, None, "stable")]
-        return bool(cv2.absdiff(in_order, np.sort(y, None)).max() < 12)
+        # A flat sketch follows from any other, and a faint one leaves less room for noise.
+        flat, tolerance = np.ptp(y) < 4 <= np.ptp(x), np.clip(np.ptp(y) / 3, 4, 12)
+        return not flat and bool(cv2.absdiff(in_order, np.sort(y, None)).max() < tolerance)
 
     return a.shape == b.shape and (explains(a, b) or explains(b, a))

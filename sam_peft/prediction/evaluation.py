@@ -20,7 +20,7 @@ def evaluate(
     model: Model,
     data: str | Path,
     out: str | Path,
-    labels: str | None = None,
+    labels: str | list[str] | None = None,
     scale: float | None = None,
 ) -> dict[str, float]:
     """Score `model` on the held-out split of `data`, or on all of a folder without splits."""

@@ -9,6 +9,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+from sam_peft.cli import main
 from sam_peft.errors import UserError
 from sam_peft.formats.folders import align, read_data
 from sam_peft.formats.images import read_image
@@ -58,6 +59,28 @@ def test_copies_labelled_twice_ask_which(tmp_path, scenes, other):
     with pytest.raises(UserError, match="labelled more than once"):
         read_data(tmp_path)
     assert scenes.matches(read_data(tmp_path, labels="bo"))
+
+
+def test_faint_photos_of_two_days_are_no_copies(tmp_path, scenes, save):
+    for place, (day, kind) in enumerate({"may": "coco", "june": "labelme"}.items()):
+        scenes.write(kind, tmp_path / day)
+        for name, shape in scenes.shapes.items():
+            pixels = np.full(shape, 20, np.uint8)
+            pixels[8:24, 8 + 40 * place : 24 + 40 * place] = 29
+            save(tmp_path / day / f"{name}.JPG", pixels)
+    assert len(names(read_data(tmp_path))) == 6
+
+
+def test_several_labellings_can_be_chosen(tmp_path, scenes, capsys):
+    (first,) = scenes.write("coco", tmp_path)
+    shutil.copy(first, tmp_path / "mended.json")
+    scenes.write("labelme", tmp_path / "bo b")
+    with pytest.raises(UserError, match="other images, add: --labels 'bo b'"):
+        read_data(tmp_path)
+    assert main(["inspect", str(tmp_path), "--labels", "mended.json", "--labels", "bo b"]) == 0
+    assert "6 images" in capsys.readouterr().out
+    with pytest.raises(UserError, match="no labels match cy"):
+        read_data(tmp_path, labels=["mended.json", "cy"])
 
 
 def test_a_missing_image_is_not_taken_from_another_day(tmp_path, scenes, kind):
