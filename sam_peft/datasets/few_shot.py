@@ -1,8 +1,10 @@
 """A user's labelled folder as an MMEngine data set, and the order in which training draws it."""
 
+import copy
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -152,12 +154,30 @@ class FewShotDataset(Dataset):
         weights = np.sqrt([len(record.instances) + 1 for record in self.records])
         return weights / weights.sum()
 
+    @cached_property
+    def _by_scale(self) -> list["FewShotDataset"]:
+        """The same images for each scale at which classes are sought, with those classes alone."""
+        if not self._scale.get("small_size") or not (close := self.scale.close_classes):
+            return [self]
+        views = []
+        for near, zoom in (False, 1), (True, self.scale.closer):
+            view = copy.copy(self)
+            view.records = [
+                replace(r, instances=[i for i in r.instances if (i.label in close) == near])
+                for r in self.records
+            ]
+            view.scale = replace(self.scale, factor=self.scale.factor * zoom, closer=1)
+            view.pyramids, view.shares = self.pyramids, self.shares
+            views.append(view)
+        return views
+
     def examples(self) -> list[Record]:
         """A few of the images, for checks that must not take longer than the training.
 
         Sparse images get more time, since a threshold set on a dozen objects is mostly chance.
         """
         pixels = np.mean([np.prod(self.scale.shape(record.shape)) for record in self.records])
+        pixels *= 1 + self.scale.closer**2 * (self.scale.closer > 1)
         count, most = (max(1, int(budget / pixels)) for budget in _EXAMPLE_PIXELS)
         if self.legend.task == "objects":
             objects = np.mean([len(record.instances) for record in self.records])
@@ -170,13 +190,14 @@ class FewShotDataset(Dataset):
     def __getitem__(self, key: int | tuple[int, int]) -> dict[str, Any]:
         """`key` is an image's index, or that and the seed of its augmentation."""
         index, seed = key if isinstance(key, tuple) else (key, np.random.randint(1 << 31))
-        record = self.records[index]
+        view = self._by_scale[seed % len(self._by_scale)]
+        record = view.records[index]
         return self.pipeline(
             {
                 "record": record,
                 "img_id": index,
                 "img_path": str(record.path),
-                "dataset": self,
+                "dataset": view,
                 "rng": np.random.default_rng(seed),
             }
         )

@@ -1,8 +1,8 @@
 """The working scale: how images are resized, measured from the training labels."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -13,6 +13,7 @@ from sam_peft.formats.records import Instance, Legend, Record
 PAD_COLOUR = (124, 116, 104)  # RGB that SAM's normalisation turns to zero
 _THICKNESS, _FRAME = 18, 512  # pixels that an object's width and an image's root area should have
 _LEAST_WIDTH = 5  # pixels at the working scale, for a class to be found
+_SMALL = 8  # pixels of root area, under which a class is worth a scale of its own
 _MOST_FOR_THIN = 4  # the most that a thin region enlarges the others
 _STRAY_OUTLINE = 400  # pixels; a class with less is a slip of the brush
 _CHANCE = 1 / 1.5, 2.5  # the most that chance is let explain; too small a scale loses objects
@@ -26,6 +27,7 @@ class WorkingScale:
     `largest` are the extremes of that figure over single images. `frame` is the typical training
     image's root area. By chance, the median log size of n objects strays up to `spread` / sqrt(n).
     `classes` has each class's typical root area over `size`; by default 1.
+    Classes that are far smaller than the others are sought apart, enlarged `closer` times more.
     """
 
     factor: float = 1.0
@@ -36,6 +38,7 @@ class WorkingScale:
     frame: float = 1024.0
     spread: float = 0.0
     classes: Sequence[float] = ()
+    closer: float = 1.0
 
     @property
     def working_size(self) -> float:
@@ -47,10 +50,20 @@ class WorkingScale:
         """Whether training images differ twofold in size, on top of what a few objects stray."""
         return bool(self.largest > 2 * self.smallest * np.exp(self.spread / 2))
 
+    def smaller_than(self, size: float) -> list[int]:
+        """The classes whose root area is under `size` once their image is resized."""
+        return [
+            label for label, share in enumerate(self.classes) if self.working_size * share < size
+        ]
+
+    @property
+    def close_classes(self) -> list[int]:
+        """Those that are sought at the closer scale, and only there."""
+        return self.smaller_than(_SMALL) if self.closer > 1 else []
+
     def too_small(self) -> list[int]:
-        """The classes whose objects are shrunk to less than a model can find."""
-        sizes = enumerate(self.working_size * share for share in self.classes)
-        return [label for label, size in sizes if size < _LEAST_WIDTH]
+        """The classes whose objects are smaller than a model can find, even at the closer scale."""
+        return self.smaller_than(_LEAST_WIDTH / self.closer)
 
     def areas(self, objects: Sequence[Instance]) -> list[float]:
         """As if all classes had one size, so that their mix in an image says nothing of scale."""
@@ -140,6 +153,18 @@ def _class_sizes(records: Sequence[Record], classes: int, size: float) -> tuple[
     return tuple(s if label in mixed else min(max(s, 0.5), 2) for label, s in enumerate(shares))
 
 
+def _with_closer(
+    scale: WorkingScale, records: Sequence[Record], wanted: float, max_factor: float
+) -> WorkingScale:
+    """A second scale is dear, so one or two stray labels, or a slight gain, do not get it."""
+    counts = Counter(one.label for record in records for one in record.instances)
+    shares = [scale.classes[label] for label in scale.smaller_than(_SMALL) if counts[label] > 2]
+    if not shares or len(scale.smaller_than(_SMALL)) == len(scale.classes):
+        return scale
+    closer = min(wanted / (scale.working_size * min(shares)), max_factor / scale.factor)
+    return replace(scale, closer=closer) if closer > 1.5 else scale
+
+
 def _fine_factor(records: Sequence[Record], frame: float) -> float:
     """The enlargement at which a typical object is not thin, nor its image shrunk to a few crops.
 
@@ -159,10 +184,12 @@ def measure_scale(
     side: int | None = None,
     fine_size: float = 0.0,
     standard_errors: float = 0.0,
+    small_size: float = 0.0,
 ) -> WorkingScale:
     """The scale at which a typical object, or a region's typical part, has the given root area.
 
     Objects that are thin, or large in their frame, get a root area of up to `fine_size`.
+    A class that this would shrink to specks gets a closer scale, at which it has `small_size`.
     Within limits, a class of thin regions is not shrunk away for the others.
     A typical image is never made smaller than a `crop`, which would save nothing. An image's
     objects count as larger or smaller than others' if their median is `standard_errors` away.
@@ -180,7 +207,9 @@ def measure_scale(
         fine = min(fine_size / size, _fine_factor(records, frame))
         factor = min(max_factor, max(object_size / size, fine, crop / frame))
         spread = standard_errors * 1.25 * _deviation(areas)  # a median errs more than a mean
-        return WorkingScale(factor, side or 0, size, min(sizes), max(sizes), frame, spread, classes)
+        extremes = min(sizes), max(sizes)
+        scale = WorkingScale(factor, side or 0, size, *extremes, frame, spread, classes)
+        return scale if side else _with_closer(scale, records, small_size, max_factor)
     size = _region_size(records)
     thin = min(1, _LEAST_WIDTH / _thinnest_region(records), _MOST_FOR_THIN * region_size / size)
     factor = min(max_factor, max(region_size / size, thin, crop / frame))

@@ -87,13 +87,12 @@ class AdapterHook(Hook):
             f"Training on {images}: {dataset.legend.task} of {', '.join(dataset.legend.classes)}, "
             f"typically {scale.size:.0f} px across. Images are {sized}.",
         )
-        for name in (dataset.legend.classes[label] for label in scale.too_small()):
-            advice = "Train a model of its own for it."
-            tell(
-                runner,
-                f"{name} is too small to be found beside the others. {advice}",
-                logging.WARNING,
-            )
+        names = dataset.legend.classes
+        if close := ", ".join(names[label] for label in scale.close_classes):
+            factor = scale.factor * scale.closer
+            tell(runner, f"For the far smaller {close}, images are also scaled by {factor:.2f}.")
+        for label in scale.too_small():
+            tell(runner, f"{names[label]} is too small or too rare to be found.", logging.WARNING)
 
     def before_train_epoch(self, runner: Runner) -> None:
         np.random.seed([runner.seed, runner.epoch, get_rank()])

@@ -76,6 +76,8 @@ def state_fault(tensors: Mapping[str, Tensor]) -> str | None:
         return f"its {scale} is out of range"
     if "class_sizes" in tensors and not (tensors["class_sizes"] > 0).all():
         return "its class sizes are out of range"
+    if not 0 < scale.factor * tensors.get("closer_scale", 1) <= MAX_ENLARGEMENT:
+        return "its closer scale is out of range"
     return None
 
 

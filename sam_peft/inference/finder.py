@@ -71,6 +71,9 @@ class Finder:
         """Objects down to a low score, best first."""
         assert self.objects is not None
         result = self._at_suitable_scale(image, scale)
+        if self.scale.close_classes:
+            small = self._look(image, (scale or 1) * self.scale.closer, close=True)
+            result = replace(result, instances=result.instances + small.instances)
         found = doubt_specks(result.instances, _likely_objects(result), self.objects.speck_share)
         return replace(result, instances=found)
 
@@ -140,8 +143,8 @@ class Finder:
         """The areas of the objects that are likely to be real, as `WorkingScale` compares them."""
         return self.scale.areas(_likely_objects(result))
 
-    def _look(self, image: np.ndarray, scale: float | None) -> Result:
-        """The objects that one pass at one scale finds."""
+    def _look(self, image: np.ndarray, scale: float | None, close: bool = False) -> Result:
+        """The objects that one pass at one scale finds: of the `close` classes, or the others."""
         stage, shape, classes = self.objects, image.shape[:2], len(self.legend.classes)
         assert stage is not None
         resized = self.tiling.resize(image, self.scale.shape(shape, scale))
@@ -152,7 +155,7 @@ class Finder:
         size = self.scale.size * self.scale.zoom(shape).mean()
         points, heights = sample_prompts(stage.sampler, maps, classes, size)
 
-        sightings = []
+        sightings, close_classes = [], self.scale.close_classes
         for decoded in decode_points(stage.decode, Features(*features), points, stage.windows):
             score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
             if score < min(_CANDIDATE, stage.threshold):
@@ -160,6 +163,8 @@ class Finder:
             if not (mask := to_mask(decoded, zoom, shape)).area:
                 continue
             found = Instance(mask, _vote(mask, chances, zoom), score)
+            if (found.label in close_classes) != close:
+                continue
             left, top, right, bottom = map(round, map(truediv, decoded.window, zoom * 2))
             sightings.append(Sighting(found, (left, top, right, bottom), decoded.cut))
         objects = stage.suppression(join_sightings(sightings, stage.consensus))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import sam_peft.plugin  # noqa: F401
 from sam_peft.datasets.few_shot import DrawSampler, FewShotDataset, choose_shots
@@ -154,6 +155,31 @@ def test_a_class_that_is_only_seen_alone_is_at_most_twice_as_large():
 def test_a_class_that_is_shrunk_away_is_named():
     scales = [measure_scale([mixed((20, 6), (side, 12))], OBJECTS, crop=48) for side in (60, 400)]
     assert [scale.too_small() for scale in scales] == [[], [0]]
+
+
+def test_a_far_smaller_class_gets_a_closer_scale_unless_it_is_a_stray():
+    def scale(small, large):
+        return measure_scale([mixed(small, (large, 12))], OBJECTS, crop=48, small_size=20)
+
+    far = scale((20, 6), 400)
+    assert (far.close_classes, far.too_small()) == ([0], [])
+    assert far.factor * far.closer == pytest.approx(1)
+    assert scale((20, 6), 60).closer == scale((20, 2), 400).closer == 1
+    assert scale((2, 6), 400).too_small() == [0]
+
+
+def test_each_crop_shows_the_classes_of_one_scale(discs, tmp_path):
+    pipeline = [{"type": "RandomCrop", "near_object": 1, "zoom": (1, 1)}]
+    dataset = FewShotDataset(str(discs), pipeline, scale={"small_size": 20})
+    both = replace(mixed((10, 3), (100, 4)), path=tmp_path / "a.png")
+    both.instances = [replace(i, mask=replace(i.mask, x=450, y=450)) for i in both.instances]
+    Image.new("L", (1000, 1000)).save(both.path)
+    dataset.legend, dataset.records = OBJECTS, [both]
+    for seed in range(8):
+        shown = dataset[0, seed]["record"].instances
+        label, side = [(1, 28), (0, 20)][seed % 2]
+        assert {one.label for one in shown} == {label}
+        assert shown[0].mask.area ** 0.5 == pytest.approx(side, rel=0.2)
 
 
 def test_thin_regions_keep_their_width_where_they_cross():

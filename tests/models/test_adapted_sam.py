@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -21,7 +22,7 @@ from sam_peft.engine.testing import run_test
 from sam_peft.engine.training import train
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
-from sam_peft.formats.records import Record
+from sam_peft.formats.records import Legend, Record
 from sam_peft.inference import specks
 from sam_peft.models.heads.windows import Features
 from sam_peft.models.segmentors.adapted_sam import AdaptedSAM, unbiased_threshold
@@ -176,3 +177,25 @@ def test_deep_images_are_read_alike_in_training_and_every_way_of_predicting(
     assert brightest == [229] * 10
     crop = FewShotDataset(str(data), [{"type": "RandomCrop"}])[0, 0]["img"]
     assert crop.max() >= 229
+
+
+def test_a_far_smaller_class_is_sought_at_its_own_scale(model):
+    finder, sides = model.module.finder(), []
+    close = replace(finder.scale, classes=(1, 0.1), closer=3)
+
+    def encode(bias, tiles):
+        logits, *features = finder.encode(tiles)
+        return [torch.cat([logits[:, :1] + bias, logits], 1), *features]
+
+    image = np.full((240, 320, 3), 50, np.uint8)
+    for x, radius in (60, 16), (160, 16), (260, 5):
+        cv2.circle(image, (x, 120), radius, (230, 200, 60), -1)
+    two = replace(finder, legend=Legend("objects", ("big", "small")), scale=close)
+    two.objects = replace(finder.objects, second_look=None)
+    for bias in 1, -1:  # which class the foreground head prefers
+        two.encode = partial(encode, bias)
+        with torch.no_grad():
+            found = two.segment(image).instances
+        sides.append({(one.label, round(one.mask.area**0.5 / 10)) for one in found})
+    assert (0, 3) in sides[0] and all(label == 0 for label, _ in sides[0])
+    assert (1, 1) in sides[1] and all(label == 1 for label, _ in sides[1])

@@ -43,6 +43,7 @@ class AdaptedSAM(Segmentor):
     score_threshold: Tensor
     speck_share: Tensor
     class_sizes: Tensor
+    closer_scale: Tensor
 
     def __init__(
         self,
@@ -79,19 +80,23 @@ class AdaptedSAM(Segmentor):
         self.specks, self.consensus, self.threshold_prior = specks, consensus, threshold_prior
         self.register_buffer("speck_share", torch.zeros(()))
         self.register_buffer("class_sizes", torch.ones(len(self.legend.classes)))
+        self.register_buffer("closer_scale", torch.ones(()))
 
     @property
     def scale(self) -> WorkingScale:
-        return replace(super().scale, classes=tuple(self.class_sizes.tolist()))
+        classes = tuple(self.class_sizes.tolist())
+        return replace(super().scale, classes=classes, closer=self.closer_scale.item())
 
     def prepare(self, dataset: Any) -> None:
         super().prepare(dataset)
         self.speck_share.fill_(self.specks * least_share(dataset.records))
         self.class_sizes.copy_(torch.tensor(dataset.scale.classes or 1.0))
+        self.closer_scale.fill_(dataset.scale.closer)
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
         state.setdefault(f"{prefix}speck_share", torch.zeros(()))  # optional in format 1
         state.setdefault(f"{prefix}class_sizes", torch.ones_like(self.class_sizes))
+        state.setdefault(f"{prefix}closer_scale", torch.ones(()))
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def encode(self, pixels: Tensor) -> list[Tensor]:
