@@ -12,6 +12,7 @@ from sam_peft.engine.adapter_file import write_adapter
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
 from sam_peft.engine.training import train
 from sam_peft.errors import UserError
+from sam_peft.models.adapters.lora import FullLoRA
 from sam_peft.models.adapters.protocol import Adapter
 from sam_peft.models.sam.encoder import SAMBackbone
 from sam_peft.registry import MODELS, build_part
@@ -98,6 +99,29 @@ def test_only_chosen_blocks_change(tiny_sam, kind):
 def test_parameters_at_vit_b_size(kind, count):
     adapter = build_part({"type": kind}, dim=768)
     assert 12 * len(adapter.points) * sum(p.numel() for p in adapter.parameters()) == count
+
+
+def test_full_lora_at_vit_b_size():
+    parts = [build_part({"type": "FullLoRA"}, dim=768, point=point) for point in FullLoRA.points]
+    assert 12 * sum(p.numel() for part in parts for p in part.parameters()) == 1_179_648
+    parts[0].up.data.fill_(1)
+    query, key, value = torch.mm(*parts[0].factors()).chunk(3)
+    assert not key.any() and not torch.allclose(query, value)
+
+
+@pytest.mark.parametrize("names", [["FullLoRA"], ["FullLoRA", "FullLoRA"], ["LoRA", "FullLoRA"]])
+def test_merged_weights_follow_the_adapter(tiny_sam, names):
+    adapters = {str(i): {"type": name, "alpha": 16} for i, name in enumerate(names)}
+    backbone, calls = SAMBackbone(tiny_sam, adapters).eval(), []
+    backbone.adapters[str(len(names) - 1)]["lin10"].register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    for _ in range(2):
+        disturb(backbone)
+        with torch.no_grad():
+            merged = backbone(pixels())
+        torch.testing.assert_close(merged, backbone(pixels()), atol=1e-4, rtol=1e-4)
+    assert len(calls) == 2
 
 
 def test_the_example_in_the_docs(tiny_sam, discs, tmp_path, monkeypatch):

@@ -12,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from sam_peft.errors import UserError
 from sam_peft.models.sam.attention import grid_attention, window_attention
+from sam_peft.models.sam.layers import FrozenLayers, changes_weights
 from sam_peft.models.sam.memory import keep_freed_pages
 from sam_peft.models.sam.norm import fuse_norms
-from sam_peft.models.sam.precision import INTEGERS
-from sam_peft.models.sam.products import PreparedLinear, is_recording, product_dtype
 from sam_peft.models.sam.weights import SAMWeights
 from sam_peft.registry import MODELS, build_part
 
@@ -83,7 +82,7 @@ class SAMBackbone(nn.Module):
         first_global = [i for i, block in enumerate(blocks) if not block.window_size][:1]
         self.out_indices = tuple(first_global if out_indices is None else out_indices)
         self.with_cp = with_cp
-        self._prepared: dict[tuple[nn.Linear, bool], PreparedLinear] = {}
+        self._layers = FrozenLayers(pack=not with_cp)
 
         self.adapters = nn.ModuleDict()
         self._hooks: dict[tuple[int, str], list[nn.Module]] = {}
@@ -102,7 +101,8 @@ class SAMBackbone(nn.Module):
         attached = nn.ModuleDict()
         for index in every if chosen is None else sorted(set(chosen)):
             for point in kind.points:
-                adapter = attached[f"{point}{index}"] = build_part(config, dim=self.dim)
+                place = {"point": point} if changes_weights(kind) else {}
+                adapter = attached[f"{point}{index}"] = build_part(config, dim=self.dim, **place)
                 self._hooks.setdefault((index, point), []).append(adapter)
         return attached
 
@@ -131,40 +131,27 @@ class SAMBackbone(nn.Module):
                 value = adapter(value, source)
             return value
 
+        def linear(point: str, layer: nn.Linear, x: Tensor) -> Tensor:
+            return self._layers(layer, x, self._hooks.get((index, point), ()), self.training)
+
         block = self.encoder.blocks[index]
         attention, mlp = block.attn, block.mlp
         tokens = entered = hook("input", tokens, tokens)
 
         normed = block.norm1(tokens)
-        qkv = hook("qkv", self._linear(attention.qkv, normed), normed)
+        qkv = linear("qkv", attention.qkv, normed)
         geometry = attention.num_heads, attention.rel_pos_h, attention.rel_pos_w
         if block.window_size:
             mixed = window_attention(qkv, attention.qkv.bias, *geometry)
         else:
             mixed = grid_attention(qkv, *geometry)
-        tokens = tokens + hook("attention", self._linear(attention.proj, mixed), normed)
+        tokens = tokens + hook("attention", linear("proj", attention.proj, mixed), normed)
 
         normed = block.norm2(tokens)
-        hidden = mlp.act(self._linear(mlp.lin1, normed))
-        tokens = tokens + hook("mlp", self._linear(mlp.lin2, hidden), normed)
+        hidden = mlp.act(linear("lin1", mlp.lin1, normed))
+        tokens = tokens + hook("mlp", linear("lin2", mlp.lin2, hidden), normed)
         return hook("output", tokens, entered)
 
-    def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        # A CUDA graph would outlive the copies of the weights that are kept here.
-        graphed = x.is_cuda and not is_recording() and torch.cuda.is_current_stream_capturing()
-        if layer.weight.requires_grad or is_recording() or graphed:
-            return layer(x)
-        # Training through integers loses accuracy that predicting through them does not.
-        integers = INTEGERS.get() and not (self.training or torch.is_grad_enabled())
-        prepared, dtype = self._prepared.get((layer, integers)), product_dtype(x)
-        if prepared is None or (prepared.dtype, prepared.device) != (dtype, x.device):
-            prepared = PreparedLinear(layer.weight, layer.bias, dtype, not self.with_cp, integers)
-            self._prepared[layer, integers] = prepared
-        return prepared(x)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_prepared": {}}  # oneDNN's tensors cannot be copied
-
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
-        self._prepared.clear()
+        self._layers.clear()
         super()._load_from_state_dict(state_dict, prefix, *args)

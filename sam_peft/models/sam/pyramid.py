@@ -58,7 +58,7 @@ class SAMPyramid(SAMBackbone):
     def init_weights(self) -> None:
         """Put the base weights back: a parent's `init_cfg` has just been applied to them too."""
         self.encoder.load_state_dict(build_encoder(SAMWeights(self.weights.source)).state_dict())
-        self._prepared.clear()
+        self._layers.clear()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         with autocast(pixels.device, self.precision):
