@@ -15,6 +15,7 @@ from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import Dataset, Sampler
 
 from sam_peft.datasets.annotations import class_meta
+from sam_peft.datasets.packing import PackImage
 from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
 from sam_peft.datasets.warping import Pyramids
@@ -157,7 +158,8 @@ class FewShotDataset(Dataset):
     @cached_property
     def _by_scale(self) -> list["FewShotDataset"]:
         """The same images for each scale at which classes are sought, with those classes alone."""
-        if not self._scale.get("small_size") or not (close := self.scale.close_classes):
+        scored = any(isinstance(step, PackImage) for step in self.pipeline.transforms)
+        if scored or not self._scale.get("small_size") or not (close := self.scale.close_classes):
             return [self]
         views = []
         for near, zoom in (False, 1), (True, self.scale.closer):

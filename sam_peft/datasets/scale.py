@@ -158,8 +158,9 @@ def _with_closer(
 ) -> WorkingScale:
     """A second scale is dear, so one or two stray labels, or a slight gain, do not get it."""
     counts = Counter(one.label for record in records for one in record.instances)
-    shares = [scale.classes[label] for label in scale.smaller_than(_SMALL) if counts[label] > 2]
-    if not shares or len(scale.smaller_than(_SMALL)) == len(scale.classes):
+    small = scale.smaller_than(_SMALL)
+    shares = [scale.classes[label] for label in small if counts[label] > 2]
+    if not shares or len(small) == len(scale.classes):
         return scale
     closer = min(wanted / (scale.working_size * min(shares)), max_factor / scale.factor)
     return replace(scale, closer=closer) if closer > 1.5 else scale

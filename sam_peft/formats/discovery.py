@@ -156,12 +156,16 @@ def _copied(sources: list[Source]) -> list[tuple[Source, Source]]:
     ]
 
 
+def _option(name: str) -> str:
+    return f"--labels {shlex.quote(name)}"
+
+
 def _choices(sources: list[Source], root: Path) -> str:
     places = defaultdict(set)
     for source in sources:
         places[source.format].add(without_splits(source.path, root))
     return "; ".join(
-        f"--labels {fold(kind) if len(paths) == 1 else path} ({kind} in {root / path})"
+        f"{_option(fold(kind) if len(paths) == 1 else path)} ({kind} in {root / path})"
         for kind, paths in places.items()
         for path in sorted(paths)
     )
@@ -170,7 +174,7 @@ def _choices(sources: list[Source], root: Path) -> str:
 def _by_path(sources: list[Source], root: Path) -> str:
     """A folder's own path would name all that is in it, so there the format does."""
     names = (fold(s.format) if s.path == root else without_splits(s.path, root) for s in sources)
-    return " ".join(f"--labels {shlex.quote(name)}" for name in dict.fromkeys(names))
+    return " ".join(map(_option, dict.fromkeys(names)))
 
 
 def _is_named(source: Source, labels: str, root: Path) -> bool:

@@ -73,7 +73,9 @@ class Finder:
         result = self._at_suitable_scale(image, scale)
         if self.scale.close_classes:
             small = self._look(image, (scale or 1) * self.scale.closer, close=True)
-            result = replace(result, instances=result.instances + small.instances)
+            coarse = cv2.resize(result.foreground, small.foreground.shape[::-1])
+            result.instances += small.instances
+            result.foreground = np.maximum(coarse, small.foreground)
         found = doubt_specks(result.instances, _likely_objects(result), self.objects.speck_share)
         return replace(result, instances=found)
 
@@ -168,7 +170,8 @@ class Finder:
             left, top, right, bottom = map(round, map(truediv, decoded.window, zoom * 2))
             sightings.append(Sighting(found, (left, top, right, bottom), decoded.cut))
         objects = stage.suppression(join_sightings(sightings, stage.consensus))
-        return Result(self.legend, shape, objects, as_bytes(chances.max(2)))
+        sought = [label for label in range(classes) if (label in close_classes) == close]
+        return Result(self.legend, shape, objects, as_bytes(chances[..., sought].max(2)))
 
 
 def _likely_objects(result: Result) -> list[Instance]:

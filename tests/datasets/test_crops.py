@@ -181,6 +181,11 @@ def test_each_crop_shows_the_classes_of_one_scale(discs, tmp_path):
         assert {one.label for one in shown} == {label}
         assert shown[0].mask.area ** 0.5 == pytest.approx(side, rel=0.2)
 
+    pipeline = [{"type": "LoadImage"}, {"type": "PackImage"}]
+    scored = FewShotDataset(str(discs), pipeline, scale={"small_size": 20})
+    scored.legend, scored.records = OBJECTS, [both]
+    assert scored[0]["data_samples"].record.instances == both.instances
+
 
 def test_thin_regions_keep_their_width_where_they_cross():
     lines = (np.indices((1000, 1000)) % 100 < 10).any(0)

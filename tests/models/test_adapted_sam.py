@@ -195,7 +195,12 @@ def test_a_far_smaller_class_is_sought_at_its_own_scale(model):
     for bias in 1, -1:  # which class the foreground head prefers
         two.encode = partial(encode, bias)
         with torch.no_grad():
-            found = two.segment(image).instances
-        sides.append({(one.label, round(one.mask.area**0.5 / 10)) for one in found})
+            result = two.segment(image)
+        sides.append({(one.label, round(one.mask.area**0.5 / 10)) for one in result.instances})
     assert (0, 3) in sides[0] and all(label == 0 for label, _ in sides[0])
     assert (1, 1) in sides[1] and all(label == 1 for label, _ in sides[1])
+
+    two.encode = partial(encode, -100)  # the ordinary pass has no foreground of its own
+    with torch.no_grad():
+        foreground = cv2.resize(two.segment(image).foreground, (320, 240))
+    assert foreground[120, 260] > 127 > foreground[20, 20]
