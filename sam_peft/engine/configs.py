@@ -140,9 +140,10 @@ def load_config(name: str | Path, options: Options) -> Config:
     datasets = dict(own_datasets(config))
     if not datasets and (options.data or options.shots):
         raise UserError(f"{path}: --data and --shots need a config with a data set of sam_peft.")
-    shared = {"data_root": options.data, "task": options.task, "labels": options.labels}
+    root = None if options.data is None else str(options.data)
+    shared = {"data_root": root, "task": options.task, "labels": options.labels}
     for dataset in datasets.values():
-        dataset.update({key: str(value) for key, value in shared.items() if value is not None})
+        dataset.update({key: value for key, value in shared.items() if value is not None})
     if "train" in datasets:
         datasets["train"].setdefault("seed", config.get("randomness", {}).get("seed") or 0)
         if options.shots is not None:

@@ -172,15 +172,20 @@ def _choices(sources: list[Source], root: Path) -> str:
 
 
 def _by_path(sources: list[Source], root: Path) -> str:
-    """A folder's own path would name all that is in it, so there the format does."""
-    names = (fold(s.format) if s.path == root else without_splits(s.path, root) for s in sources)
-    return " ".join(map(_option, dict.fromkeys(names)))
+    return " ".join(dict.fromkeys(_option(without_splits(s.path, root)) for s in sources))
+
+
+def _as_path(labels: str) -> Path:
+    return Path(fold(labels).replace("\\", "/"))
+
+
+def _paths(source: Source, root: Path) -> set[Path]:
+    own = source.path, source.path.relative_to(root), without_splits(source.path, root)
+    return {_as_path(str(path)) for path in own}
 
 
 def _is_named(source: Source, labels: str, root: Path) -> bool:
-    wanted = Path(fold(labels).replace("\\", "/"))
-    own = [source.path, source.path.relative_to(root), Path(without_splits(source.path, root))]
-    paths = {Path(fold(str(path))) for path in own}
+    wanted, paths = _as_path(labels), _paths(source, root)
     paths |= {above for path in paths for above in path.parents if above.name}
     names = {fold(source.format), fold(source.path.name), fold(source.path.stem)}
     return (
@@ -197,6 +202,20 @@ def _named(folder: Folder, sources: list[Source], name: str) -> list[Source]:
     return named
 
 
+def _chosen(folder: Folder, sources: list[Source], names: list[str]) -> list[Source]:
+    """All that the names match; where those are rivals, a source's own path means it alone."""
+    matches = {name: _named(folder, sources, name) for name in names}
+
+    def union() -> list[Source]:
+        return list(dict.fromkeys(one for named in matches.values() for one in named))
+
+    if _rivals(union()):
+        for name, named in matches.items():
+            exact = [one for one in named if _as_path(name) in _paths(one, folder.root)]
+            matches[name] = exact or named
+    return union()
+
+
 def _is_result(source: Source, root: Path) -> bool:
     """Whether it lies in the output folder of `predict` or `inspect`."""
     labelme = next((f for f in (source.path, *source.path.parents) if f.name == "labelme"), None)
@@ -210,8 +229,7 @@ def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
     sources = [source for source in folder.sources if source not in folder.class_halves]
     results = [source for source in sources if _is_result(source, root)]
     if labels:
-        names = [labels] if isinstance(labels, str) else labels
-        chosen = list(dict.fromkeys(one for name in names for one in _named(folder, sources, name)))
+        chosen = _chosen(folder, sources, [labels] if isinstance(labels, str) else labels)
         # A choice in one split leaves the other splits, and damaged files, as they are.
         beaten = {source for pair in _rivals(sources) if set(pair) & set(chosen) for source in pair}
         splits = {None, *(source.split or "train" for source in chosen)}
@@ -225,7 +243,7 @@ def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
         sources = [source for source in sources if source not in results]
     folder.results = [source.path for source in results if source not in sources]
     if rivals := [source for pair in _rivals(sources) for source in pair]:
-        splits = {source.split for source in rivals}
+        splits = {None, *(source.split or "train" for source in rivals)}
         others = [s for s in sources if s not in rivals and s.sheets and s.split in splits]
         more = (
             f"\nTo keep the labels of other images, add: {_by_path(others, root)}" if others else ""

@@ -19,14 +19,22 @@ from sam_peft.formats.records import Instance, Legend, Record
 def command(tiny_sam, discs, tmp_path):
     """`sam-peft train`, with the log's handler made anew for the test's own stderr."""
 
-    def run(*more, folder=tmp_path / "run"):
+    def run(*more, folder=tmp_path / "run", data=discs):
         logging.getLogger("sam_peft").handlers.clear()
-        arguments = ["train", discs, "--work-dir", folder, "--weights", tiny_sam]
+        arguments = ["train", data, "--work-dir", folder, "--weights", tiny_sam]
         quick = "train_cfg.max_iters=2", "model.instance_head.sampler.threshold=0.9"
         return main([*map(str, arguments), "--cfg-options", *quick, *more])
 
     yield run
     logging.getLogger("sam_peft").handlers.clear()
+
+
+def test_training_reads_the_chosen_labels(command, discs, tmp_path, capsys):
+    data = shutil.copytree(discs, tmp_path / "data")
+    shutil.copy(data / "train" / "annotations.json", data / "train" / "mended.json")
+    assert command(data=data) != 0
+    assert command("--labels", "mended.json", data=data) == 0
+    assert "Other labellings, left out" in capsys.readouterr().err
 
 
 def test_a_quiet_run_shows_our_notes_and_logs_the_rest(command, tmp_path, capsys):

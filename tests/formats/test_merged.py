@@ -83,6 +83,24 @@ def test_several_labellings_can_be_chosen(tmp_path, scenes, capsys):
         read_data(tmp_path, labels=["mended.json", "cy"])
 
 
+@pytest.mark.parametrize(
+    ("twice", "kind", "once"),
+    [("train", "labelme", "june"), ("may", "coco", "."), ("may/later", "labelme", "may")],
+)
+def test_the_advice_keeps_the_labels_of_other_images(tmp_path, scenes, twice, kind, once):
+    scenes.write(kind, tmp_path / once)
+    (first,) = scenes.write("coco", tmp_path / twice)
+    shutil.copy(first, first.with_name("mended.json"))
+    for image in (tmp_path / twice).glob("*.JPG"):
+        with Image.open(image) as picture:
+            noise = np.random.default_rng(0).integers(0, 255, picture.size[::-1], np.uint8)
+        Image.fromarray(noise).save(image, "JPEG")
+    with pytest.raises(UserError, match="other images, add: --labels") as refusal:
+        read_data(tmp_path)
+    advised = str(refusal.value).rpartition(" ")[2]
+    assert len(names(read_data(tmp_path, labels=["mended.json", advised]))) == 6
+
+
 def test_a_missing_image_is_not_taken_from_another_day(tmp_path, scenes, kind):
     scenes.write(kind, tmp_path / "may")
     for labels in scenes.write("coco", tmp_path / "june"):
