@@ -36,7 +36,8 @@ def measure_cost(model: Segmentor, images: Sequence[np.ndarray]) -> dict[str, fl
     """Parameters, the FLOPs of one encoder on one tile, and the mean time for one of `images`."""
     side, backbone = model.tiling.size, model.backbone
     tile = torch.zeros(1, 3, side, side, device=model.working_scale.device)
-    with flop_counter() as counter, model.autocast():
+    # With gradients no adapter is merged into the weights, so every device counts the same.
+    with flop_counter() as counter, model.autocast(), torch.enable_grad():
         backbone(tile)
     for image in images if tile.is_cuda else ():  # a GPU prepares itself for each new shape
         model.segment(image)

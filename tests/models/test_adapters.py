@@ -116,12 +116,16 @@ def test_merged_weights_follow_the_adapter(tiny_sam, names):
     backbone.adapters[str(len(names) - 1)]["lin10"].register_forward_hook(
         lambda *_: calls.append(1)
     )
-    for _ in range(2):
-        disturb(backbone)
+
+    def halve(backbone):
+        backbone.adapters[str(len(names) - 1)]["lin20"].gain /= 2
+
+    for change in disturb, disturb, halve:
+        change(backbone)
         with torch.no_grad():
             merged = backbone(pixels())
         torch.testing.assert_close(merged, backbone(pixels()), atol=1e-4, rtol=1e-4)
-    assert len(calls) == 2
+    assert len(calls) == 3
 
 
 def test_the_example_in_the_docs(tiny_sam, discs, tmp_path, monkeypatch):

@@ -46,7 +46,8 @@ class FrozenLayers:
         key, dtype = (layer, integers, bool(merged)), product_dtype(x)
         # Optimisers and weight averages write to parameters unnoticed, so values are compared.
         # A GPU would have to wait for that, which is why it merges nothing.
-        values = [value for adapter in merged for value in adapter.parameters()]
+        changes = [adapter.factors() for adapter in merged]
+        values = [factor for change in changes for factor in change]
         if key in self._kept:
             prepared, then = self._kept[key]
             fits = (prepared.dtype, prepared.device) == (dtype, x.device)
@@ -54,8 +55,8 @@ class FrozenLayers:
                 return prepared
         weight = layer.weight
         with torch.autocast("cpu", enabled=False):
-            for adapter in merged:
-                weight = torch.addmm(weight, *adapter.factors())
+            for up, down in changes:
+                weight = torch.addmm(weight, up.to(weight), down.to(weight))
         prepared = PreparedLinear(weight, layer.bias, dtype, self.pack, integers)
         if merged:
             del prepared.weight  # a whole copy, which only a gradient would need
