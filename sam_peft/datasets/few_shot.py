@@ -162,13 +162,13 @@ class FewShotDataset(Dataset):
         if scored or not self._scale.get("small_size") or not (close := self.scale.close_classes):
             return [self]
         views = []
-        for near, zoom in (False, 1), (True, self.scale.closer):
+        for near, scale in (False, self.scale), (True, self.scale.at_closer()):
             view = copy.copy(self)
             view.records = [
                 replace(r, instances=[i for i in r.instances if (i.label in close) == near])
                 for r in self.records
             ]
-            view.scale = replace(self.scale, factor=self.scale.factor * zoom, closer=1)
+            view.scale = scale
             view.pyramids, view.shares = self.pyramids, self.shares
             views.append(view)
         return views

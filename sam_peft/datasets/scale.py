@@ -61,6 +61,12 @@ class WorkingScale:
         """Those that are sought at the closer scale, and only there."""
         return self.smaller_than(_SMALL) if self.closer > 1 else []
 
+    def at_closer(self) -> "WorkingScale":
+        """The closer scale on its own: a typical object there has this one's working size."""
+        lengths = {key: getattr(self, key) / self.closer for key in ("size", "smallest", "largest")}
+        shares = tuple(share * self.closer for share in self.classes)
+        return replace(self, factor=self.factor * self.closer, classes=shares, closer=1, **lengths)
+
     def too_small(self) -> list[int]:
         """The classes whose objects are smaller than a model can find, even at the closer scale."""
         return self.smaller_than(_LEAST_WIDTH / self.closer)

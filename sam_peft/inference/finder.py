@@ -50,6 +50,7 @@ class Finder:
     tiling: Tiling
     encode: Encode
     objects: ObjectStage | None
+    left_out: Sequence[int] = ()  # classes that another scale is for
 
     def segment(self, image: np.ndarray, scale: float | None = None) -> Result:
         if self.objects is None:
@@ -70,11 +71,15 @@ class Finder:
     def candidates(self, image: np.ndarray, scale: float | None = None) -> Result:
         """Objects down to a low score, best first."""
         assert self.objects is not None
-        result = self._at_suitable_scale(image, scale)
-        if self.scale.close_classes:
-            small = self._look(image, (scale or 1) * self.scale.closer, close=True)
+        close = self.scale.close_classes
+        result = replace(self, left_out=close)._at_suitable_scale(image, scale)
+        if close:
+            others = [label for label in range(len(self.legend.classes)) if label not in close]
+            closer = replace(self, scale=self.scale.at_closer(), left_out=others)
+            small = closer._at_suitable_scale(image, scale)
             coarse = cv2.resize(result.foreground, small.foreground.shape[::-1])
-            result.instances += small.instances
+            both = sorted(result.instances + small.instances, key=lambda one: -one.score)
+            result.instances = self.objects.suppression(both)
             result.foreground = np.maximum(coarse, small.foreground)
         found = doubt_specks(result.instances, _likely_objects(result), self.objects.speck_share)
         return replace(result, instances=found)
@@ -145,8 +150,8 @@ class Finder:
         """The areas of the objects that are likely to be real, as `WorkingScale` compares them."""
         return self.scale.areas(_likely_objects(result))
 
-    def _look(self, image: np.ndarray, scale: float | None, close: bool = False) -> Result:
-        """The objects that one pass at one scale finds: of the `close` classes, or the others."""
+    def _look(self, image: np.ndarray, scale: float | None) -> Result:
+        """The objects that one pass at one scale finds."""
         stage, shape, classes = self.objects, image.shape[:2], len(self.legend.classes)
         assert stage is not None
         resized = self.tiling.resize(image, self.scale.shape(shape, scale))
@@ -157,7 +162,7 @@ class Finder:
         size = self.scale.size * self.scale.zoom(shape).mean()
         points, heights = sample_prompts(stage.sampler, maps, classes, size)
 
-        sightings, close_classes = [], self.scale.close_classes
+        sightings = []
         for decoded in decode_points(stage.decode, Features(*features), points, stage.windows):
             score = float(np.sqrt(decoded.quality * heights[decoded.prompt]))
             if score < min(_CANDIDATE, stage.threshold):
@@ -165,12 +170,12 @@ class Finder:
             if not (mask := to_mask(decoded, zoom, shape)).area:
                 continue
             found = Instance(mask, _vote(mask, chances, zoom), score)
-            if (found.label in close_classes) != close:
+            if found.label in self.left_out:
                 continue
             left, top, right, bottom = map(round, map(truediv, decoded.window, zoom * 2))
             sightings.append(Sighting(found, (left, top, right, bottom), decoded.cut))
         objects = stage.suppression(join_sightings(sightings, stage.consensus))
-        sought = [label for label in range(classes) if (label in close_classes) == close]
+        sought = [label for label in range(classes) if label not in self.left_out]
         return Result(self.legend, shape, objects, as_bytes(chances[..., sought].max(2)))
 
 

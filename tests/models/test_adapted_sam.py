@@ -22,8 +22,10 @@ from sam_peft.engine.testing import run_test
 from sam_peft.engine.training import train
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
-from sam_peft.formats.records import Legend, Record
+from sam_peft.formats.mask import Mask
+from sam_peft.formats.records import Instance, Legend, Record
 from sam_peft.inference import specks
+from sam_peft.inference.result import Result
 from sam_peft.models.heads.windows import Features
 from sam_peft.models.segmentors.adapted_sam import AdaptedSAM, unbiased_threshold
 from sam_peft.prediction.batch import predict_images
@@ -204,3 +206,36 @@ def test_a_far_smaller_class_is_sought_at_its_own_scale(model):
     with torch.no_grad():
         foreground = cv2.resize(two.segment(image).foreground, (320, 240))
     assert foreground[120, 260] > 127 > foreground[20, 20]
+
+
+def small_and_large(model, encode, closer):
+    """A finder of two classes, of which the second is `closer` times smaller."""
+    finder = model.module.finder()
+    scale = replace(finder.scale, classes=(1, 1 / closer), closer=closer)
+    legend = Legend("objects", ("big", "small"))
+    return replace(finder, legend=legend, scale=scale, encode=partial(encode, finder.encode))
+
+
+def test_a_far_smaller_class_gets_its_own_second_look(model):
+    def all_small(encode, tiles):
+        logits, *features = encode(tiles)
+        return [torch.cat([logits[:, :1] - 100, logits], 1), *features]
+
+    image = np.full((120, 160, 3), 50, np.uint8)
+    for x in range(20, 160, 30):
+        cv2.circle(image, (x, 60), 8, (230, 200, 60), -1)  # twice the size that it expects
+    with torch.no_grad():
+        result = small_and_large(model, all_small, 4).segment(image)
+    assert [one.label for one in result.instances] == [1] * 5
+    assert result.foreground.shape[1] < 0.7 * 160
+
+
+def test_an_object_found_at_both_scales_is_counted_once(model):
+    def look(finder, image, scale):
+        label = 1 - finder.left_out[0]
+        found = Instance(Mask.from_array(np.ones((9, 9), bool)), label, 0.8 + 0.1 * label)
+        return Result(finder.legend, (9, 9), [found], np.zeros((2, 2), np.uint8))
+
+    finder = small_and_large(model, lambda *_: None, 4)
+    with patch.object(type(finder), "_at_suitable_scale", look):
+        assert [one.label for one in finder.segment(np.zeros((9, 9, 3))).instances] == [1]
