@@ -216,6 +216,11 @@ def _chosen(folder: Folder, sources: list[Source], names: list[str]) -> list[Sou
     return union()
 
 
+def _splits_decided(sources: list[Source]) -> set[str | None]:
+    """The splits whose other labels are left out once `sources` are chosen."""
+    return {None, *(source.split or "train" for source in sources)}
+
+
 def _is_result(source: Source, root: Path) -> bool:
     """Whether it lies in the output folder of `predict` or `inspect`."""
     labelme = next((f for f in (source.path, *source.path.parents) if f.name == "labelme"), None)
@@ -232,7 +237,7 @@ def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
         chosen = _chosen(folder, sources, [labels] if isinstance(labels, str) else labels)
         # A choice in one split leaves the other splits, and damaged files, as they are.
         beaten = {source for pair in _rivals(sources) if set(pair) & set(chosen) for source in pair}
-        splits = {None, *(source.split or "train" for source in chosen)}
+        splits = _splits_decided(chosen)
         sources = chosen + [
             source
             for source in sources
@@ -243,7 +248,7 @@ def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
         sources = [source for source in sources if source not in results]
     folder.results = [source.path for source in results if source not in sources]
     if rivals := [source for pair in _rivals(sources) for source in pair]:
-        splits = {None, *(source.split or "train" for source in rivals)}
+        splits = _splits_decided(rivals)
         others = [s for s in sources if s not in rivals and s.sheets and s.split in splits]
         more = (
             f"\nTo keep the labels of other images, add: {_by_path(others, root)}" if others else ""
