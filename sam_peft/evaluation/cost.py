@@ -39,6 +39,8 @@ def measure_cost(model: Segmentor, images: Sequence[np.ndarray]) -> dict[str, fl
     # With gradients no adapter is merged into the weights, so every device counts the same.
     with flop_counter() as counter, model.autocast(), torch.enable_grad():
         backbone(tile)
+    with model.autocast():  # prepares the weights to predict with, which is no image's cost
+        backbone(tile)
     for image in images if tile.is_cuda else ():  # a GPU prepares itself for each new shape
         model.segment(image)
     start = time.perf_counter()
