@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import cv2
 import numpy as np
@@ -145,18 +146,34 @@ def _thinnest_region(records: Sequence[Record]) -> float:
     return float(min(widths, default=np.inf))
 
 
-def _class_sizes(records: Sequence[Record], classes: int, size: float) -> tuple[float, ...]:
-    """Over `size`. A class that is only seen alone may owe its own to the camera's distance."""
+def _with_sizes(
+    scale: WorkingScale,
+    records: Sequence[Record],
+    classes: int,
+    standard_errors: float,
+    tiny: float = 0.0,
+) -> WorkingScale:
+    """`scale` with the sizes of its classes and of single images.
+
+    A class that is only seen alone may owe its size to the camera's distance, so it counts as at
+    most twice or half the typical one, unless it is under `tiny` pixels at the working scale.
+    """
     areas, mixed = defaultdict(list), set[int]()
     for record in records:
         for one in record.instances:
             areas[one.label].append(one.mask.area)
         if len(labels := {one.label for one in record.instances}) > 1:
             mixed |= labels
-    shares = (
-        typical_size(areas[label]) / size if label in areas else 1 for label in range(classes)
-    )
-    return tuple(s if label in mixed else min(max(s, 0.5), 2) for label, s in enumerate(shares))
+    shares = [1.0] * classes
+    for label, own in areas.items():
+        share = typical_size(own) / scale.size
+        believed = label in mixed or scale.working_size * share < tiny
+        shares[label] = share if believed else min(max(share, 0.5), 2)
+    scale = replace(scale, classes=tuple(shares))
+    images = [scale.areas(record.instances) for record in records]
+    sizes = [typical_size(image) for image in images if image]
+    spread = standard_errors * 1.25 * _deviation(images)  # a median errs more than a mean
+    return replace(scale, smallest=min(sizes), largest=max(sizes), spread=spread)
 
 
 def _with_closer(
@@ -208,15 +225,12 @@ def measure_scale(
     frame = float(np.median([np.sqrt(np.prod(record.shape)) for record in records]))
     if legend.task == "objects":
         size = typical_size([one.mask.area for record in records for one in record.instances])
-        classes = _class_sizes(records, len(legend.classes), size)
-        areas = [WorkingScale(classes=classes).areas(record.instances) for record in records]
-        sizes = [typical_size(image) for image in areas if image]
         fine = min(fine_size / size, _fine_factor(records, frame))
         factor = min(max_factor, max(object_size / size, fine, crop / frame))
-        spread = standard_errors * 1.25 * _deviation(areas)  # a median errs more than a mean
-        extremes = min(sizes), max(sizes)
-        scale = WorkingScale(factor, side or 0, size, *extremes, frame, spread, classes)
-        return scale if side else _with_closer(scale, records, small_size, max_factor)
+        bare = WorkingScale(factor, side or 0, size, frame=frame)
+        sized = partial(_with_sizes, bare, records, len(legend.classes), standard_errors)
+        scale = _with_closer(sized(tiny=_SMALL), records, small_size, max_factor)
+        return scale if scale.close_classes and not side else sized()
     size = _region_size(records)
     thin = min(1, _LEAST_WIDTH / _thinnest_region(records), _MOST_FOR_THIN * region_size / size)
     factor = min(max_factor, max(region_size / size, thin, crop / frame))

@@ -168,6 +168,19 @@ def test_a_far_smaller_class_gets_a_closer_scale_unless_it_is_a_stray():
     assert scale((2, 6), 400).too_small() == [0]
 
 
+def test_a_far_smaller_class_with_photos_of_its_own_gets_a_closer_scale():
+    def scale(*small, **options):
+        records = [record(*small), record(*[400] * 12, label=1)]
+        return measure_scale(records, OBJECTS, crop=48, **options)
+
+    far = scale(*[20] * 6, small_size=20)
+    assert far.close_classes == [0] and far.factor * far.closer == pytest.approx(1)
+    assert not far.varies
+    # Without that scale, enlarging its photos is the best that can be done.
+    for plain in scale(*[20] * 6), scale(20, 20, small_size=20):
+        assert plain.closer == 1 and plain.to_typical(record(20, 20)) == 2
+
+
 def test_each_crop_shows_the_classes_of_one_scale(discs, tmp_path):
     pipeline = [{"type": "RandomCrop", "near_object": 1, "zoom": (1, 1)}]
     dataset = FewShotDataset(str(discs), pipeline, scale={"small_size": 20})
