@@ -108,7 +108,7 @@ def train(
 
 
 def headline(metrics: dict[str, float]) -> str:
-    wanted = "AP50", "F1", "error", "mIoU"
+    wanted = "AP50", "F1", "error", "class_error", "mIoU"
     chosen = {name: value for name, value in metrics.items() if name.partition("/")[2] in wanted}
     shown = ", ".join(f"{name} {value:.3f}" for name, value in chosen.items())
     return shown if metrics.get("count/true") != 0 else f"{metrics['count/found']:.0f} false finds"

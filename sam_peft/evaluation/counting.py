@@ -33,6 +33,8 @@ class CountMetric(ImageMetric[CountSummary]):
     def combine(self, summaries: list[CountSummary]) -> dict[str, float]:
         counts = np.stack([summary.counts for summary in summaries], axis=-1)
         figures = _compare(*counts.sum(1))
+        if counts.shape[1] > 1 and counts[0].any():
+            figures["class_error"] = _compare(*counts.reshape(2, -1))["error"]
         classes = {name: _compare(*counts[:, k]) for k, name in enumerate(summaries[0].classes)}
         return figures | name_by_class(classes) if len(classes) > 1 else figures
 

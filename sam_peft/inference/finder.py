@@ -64,9 +64,7 @@ class Finder:
         threshold = self.objects.threshold
         close = sum(max(0, 1 - abs(one.score - threshold) / 0.2) for one in result.instances)
         found = [one for one in result.instances if one.score >= threshold]
-        doubt = close / (result.count + 1)
-        # An image with no find may be empty, or of a kind that the model misses altogether.
-        return replace(result, instances=found, doubt=doubt if found else max(doubt, 0.5))
+        return result.with_finds(found, doubt=close / (result.count + 1))
 
     def candidates(self, image: np.ndarray, scale: float | None = None) -> Result:
         """Objects down to a low score, best first."""

@@ -61,4 +61,4 @@ def to_regions(legend: Legend, logits: np.ndarray, shape: tuple[int, int]) -> Re
             instances.append(Instance(mask, label, float((own**2).sum() / own.sum())))
     foreground = chances.max(2)
     doubt = float((1 - np.abs(2 * foreground - 1)).mean())
-    return Result(legend, shape, instances, as_bytes(foreground), doubt=doubt)
+    return Result(legend, shape, [], as_bytes(foreground)).with_finds(instances, doubt)

@@ -1,6 +1,6 @@
 """What a model found in one image."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Result:
     def labels(self) -> np.ndarray:
         """Indices into `legend.classes`."""
         return np.array([instance.label for instance in self.instances], np.int64)
+
+    def with_finds(self, instances: list[Instance], doubt: float) -> "Result":
+        # An image with no find may be empty, or of a kind that the model misses altogether.
+        return replace(self, instances=instances, doubt=doubt if instances else max(doubt, 0.5))
 
     def to_table(self, pixel_size: float | None = None, unit: str = "mm") -> list[Row]:
         """The rows of `objects.csv`: in pixels, or in `unit` given a `pixel_size`."""

@@ -125,7 +125,7 @@ def _predict(
         for job, (reading, _) in zip(jobs, pairwise(reads), strict=True):
             try:
                 image = reading.result()
-                result = model(image, scale=scale)
+                result = folder.earlier_result(job) or model(image, scale=scale)
             except UserError as error:
                 failed.append(str(error) if reading.exception() else f"{job.path}: {error}")
             except (MemoryError, RuntimeError) as error:

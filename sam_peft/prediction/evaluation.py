@@ -33,12 +33,16 @@ def evaluate(
     which = f"the {dataset.split} split" if len(dataset.data.splits) > 1 else "all images"
     notes = [*model.notes, *dataset.notes, f"Scored on {which} of {Path(data).resolve().name}."]
     records = dataset.records
-    if support := getattr(model, "support_records", None):
-        new, left_out = unseen(records, support, "support")
+    seen = {
+        "support": getattr(model, "support_records", None),
+        "training": dataset.split != "train" and dataset.data.splits.get("train"),
+    }
+    for kind, shown in seen.items():
+        if not shown:
+            continue
+        new, left_out = unseen(records, shown, kind)
         records = new or records
-        for note in (
-            left_out if new else ["All images are in the support, so the score is too high."]
-        ):
+        for note in left_out if new else [f"All are {kind} images, so the score is too high."]:
             log.warning(note)
             notes.append(note)
     if dataset.split == "train":

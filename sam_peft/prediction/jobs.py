@@ -1,7 +1,7 @@
 """The images of one run of `predict`, and how to know them again in the next."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from os.path import splitext
@@ -33,7 +33,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class Job:
-    """An image and the stem of its own output files. `same` is its earlier self, if unchanged."""
+    """An image and the stem of its own output files. `same` is its earlier self, if unchanged.
+
+    `former` is the stem that it gives up, with its files, for a longer one.
+    """
 
     path: Path
     name: str
@@ -41,6 +44,7 @@ class Job:
     link: str
     status: list[int] | None
     same: Origin | None = None
+    former: str | None = None
 
     def origin(self) -> Origin:
         """It has no digest if the file has changed since the run began."""
@@ -58,9 +62,19 @@ def _status(path: Path) -> list[int] | None:
     return [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
 
 
-def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) -> list[Job]:
+def _depth(name: str) -> int:
+    return len(PurePosixPath(name).parts)
+
+
+def make_jobs(
+    depths: dict[Path, int],
+    earlier: Sequence[Origin],
+    folder: Path,
+    worked_on: Callable[[Origin], bool],
+) -> list[Job]:
     """An image that was done keeps its name, also if it was changed; others get new ones.
 
+    So does one that now lies deeper in its input, unless the user has `worked_on` its files.
     `depths` is from `gather_images`, and the links of the `earlier` images start from `folder`.
     """
     links = {path: relative_link(path, folder / "origin") for path in depths}
@@ -93,14 +107,23 @@ def make_jobs(depths: dict[Path, int], earlier: Sequence[Origin], folder: Path) 
                 known[path] = found, find is not changed
                 free.remove(found.stem)
     taken = {fold(text) for one in earlier for text in (one.stem, one.name.rpartition(".")[0])}
-    names = unique_names({path: n for path, n in depths.items() if path not in known}, taken)
+    former = {
+        path: one.stem
+        for path, (one, _) in known.items()
+        if depths[path] > _depth(one.name) and not worked_on(one)
+    }
+    # Among all inputs first, so that a continued run names its images as an unbroken one does.
+    unbroken = unique_names(depths)
+    new = [path for path in depths if path not in known or path in former]
+    names = unique_names({path: _depth(unbroken[path]) for path in new}, taken)
     stems = dict(zip(names, unique_stems(list(names.values())), strict=True))
 
     def job(path: Path) -> Job:
-        if path not in known:
-            return Job(path, names[path], stems[path], links[path], statuses[path])
+        where = links[path], statuses[path]
+        if path in names:
+            return Job(path, names[path], stems[path], *where, former=former.get(path))
         one, same = known[path]
         name = str(PurePosixPath(one.name).with_name(path.name))
-        return Job(path, name, one.stem, links[path], statuses[path], one if same else None)
+        return Job(path, name, one.stem, *where, one if same else None)
 
     return list(map(job, depths))

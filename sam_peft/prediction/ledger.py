@@ -29,6 +29,9 @@ class Ledger:
         """Whether we ever wrote to `path`, whatever it holds now."""
         return self._page(path).exists()
 
+    def forget(self, path: Path) -> None:
+        self._page(path).unlink(missing_ok=True)
+
     def is_ours(self, path: Path) -> bool:
         """Whether `path` is there, just as we wrote it."""
         return path.exists() and self.wrote(path) and digest(path) in self._page(path).read_text()

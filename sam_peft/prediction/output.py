@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,18 +45,24 @@ class OutputFolder:
         self.state = root / ".sam_peft"
         self.entries = self.state / "images"
         self.ledger = Ledger(root, self.state / "written")
-        self._had_labels = (root / "labelme").exists()
 
-    def _file(self, job: Job, kind: str) -> Path:
+    def _file(self, job: Job | Origin, kind: str) -> Path:
         return self.root / kind / f"{job.stem}{SUFFIXES[kind]}"
 
-    def _entry(self, job: Job, part: str = "result") -> Path:
+    def _entry(self, job: Job | Origin, part: str = "result") -> Path:
         return self.entries / f"{key_of(job.stem)}.{part}"
 
-    def jobs(self, inputs: Sequence[str | Path]) -> list[Job]:
+    def _done(self) -> list[Origin]:
         files = self.entries.glob("[!.]*.origin")
-        done = [Origin.read(file) for file in files if file.with_suffix(".result").exists()]
-        return make_jobs(gather_images(inputs, self.root), done, self.entries)
+        return [Origin.read(file) for file in files if file.with_suffix(".result").exists()]
+
+    def jobs(self, inputs: Sequence[str | Path]) -> list[Job]:
+        depths = gather_images(inputs, self.root)
+        return make_jobs(depths, self._done(), self.entries, self._worked_on)
+
+    def _worked_on(self, done: Origin) -> bool:
+        files = [self._file(done, kind) for kind in SUFFIXES]
+        return self._weeded(done) or any(f.exists() and not self.ledger.is_ours(f) for f in files)
 
     def _missing(self, job: Job) -> list[str]:
         return [
@@ -64,10 +71,11 @@ class OutputFolder:
             if not self._file(job, kind).exists() and not (kind == "labelme" and self._weeded(job))
         ]
 
-    def _weeded(self, job: Job) -> bool:
+    def _weeded(self, job: Job | Origin) -> bool:
         """Whether the user took this label file out of the folder, so as not to train on it."""
         file = self._file(job, "labelme")
-        return self._had_labels and self._entry(job).exists() and self.ledger.wrote(file)
+        deleted = self.ledger.wrote(file) and not file.exists()
+        return deleted and self._entry(job).exists() and (self.root / "labelme").exists()
 
     def _follow(self, job: Job, old: Origin) -> None:
         """Note where an unchanged image is now, also in its label file unless that was mended."""
@@ -107,10 +115,11 @@ class OutputFolder:
         settings_file = self.state / "settings"
         same = settings_file.exists() and settings_file.read_text(encoding="utf-8") == settings
         stale = [job for job in jobs if not (same and job.same)]
+        stale += [replace(job, stem=job.former) for job in jobs if job.former]
         files = [self._file(job, kind) for job in stale for kind in SUFFIXES]
         present = [path for kind in SUFFIXES for path in (self.root / kind).rglob("*")]
         if not same:
-            if set(self.entries.glob("[!.]*.result")) - {self._entry(job) for job in jobs}:
+            if set(self.entries.glob("[!.]*.result")) - {self._entry(job) for job in stale}:
                 raise UserError(
                     f"{self.root} holds other images' results from another model, scale or "
                     "precision. Choose another --out."
@@ -128,6 +137,10 @@ class OutputFolder:
         # Entries go first: without one, whatever remains of an image's files is out of date.
         for path in (*map(self._entry, stale), *files, *left_by_kills):
             path.unlink(missing_ok=True)
+        if not (self.root / "labelme").exists():
+            files += [self._file(done, "labelme") for done in self._done()]
+        for path in files:
+            self.ledger.forget(path)  # or it would pass for one that the user weeded out
         if not same:
             shutil.rmtree(self.entries, ignore_errors=True)
             write_text(settings_file, settings)
@@ -135,6 +148,17 @@ class OutputFolder:
             if same and job.same:
                 self._follow(job, job.same)
         return [job for job in jobs if not self._entry(job).exists() or self._missing(job)]
+
+    def earlier_result(self, job: Job) -> Result | None:
+        """What a finished image's missing files are to show. Another device might differ a little.
+
+        It has no foreground map, which no file needs.
+        """
+        for _, entry in self.read([job]):
+            record, no_map = _record(job, entry), np.zeros((0, 0), np.uint8)
+            more = entry["suggested_scale"], entry["doubt"]
+            return Result(self.legend, record.shape, record.instances, no_map, *more)
+        return None
 
     def write_image(self, job: Job, image: np.ndarray, result: Result, photo_pixels: int) -> None:
         legend, instances = self.legend, result.instances

@@ -65,8 +65,10 @@ def add_scatter(
 def add_histogram(charts: list[Markup], quantity: str, values: np.ndarray) -> None:
     """How many images have each value."""
     with _chart(charts, quantity, "Images") as axes:
-        bins = np.histogram_bin_edges(values, 20)
-        if values.dtype.kind == "i":
+        if values.dtype.kind == "f":
+            values = values.astype(float).round(3)  # rounding errors alone leave no room for bins
+            bins = np.histogram_bin_edges(values, 20)
+        else:
             step = np.ptp(values) // 20 + 1
             bins = np.arange(values.min(), values.max() + step + 1, step) - 0.5
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

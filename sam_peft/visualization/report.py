@@ -21,6 +21,7 @@ SHARP_WORST_IMAGES = 12
 MOST_CHARTED_CLASSES = 8
 HEADLINES = {
     "count/error": ("Count error", "{:.1%}", "miscounts, as a share of the labelled objects"),
+    "count/class_error": ("Count error by class", "{:.1%}", "where a wrong class is wrong too"),
     "objects/AP50": ("AP50", "{:.3f}", "average precision at half overlap; 1 is perfect"),
     "objects/precision": ("Precision", "{:.1%}", "of the finds are labelled objects"),
     "objects/recall": ("Recall", "{:.1%}", "of the labelled objects were found"),

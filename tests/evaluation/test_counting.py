@@ -35,7 +35,7 @@ def test_classes_are_counted_apart():
     pair = record_of(row(4) + row(2, 1)), result_of(row(3) + row(3, 1), FRUIT)
     figures = score(CountMetric(), [pair])
     assert [figures[f"count/error{name}"] for name in ("", "/ripe", "/unripe")] == [0, 0.25, 0.5]
-    assert "count/R2" not in figures
+    assert figures["count/class_error"] == pytest.approx(2 / 6) and "count/R2" not in figures
 
 
 def test_only_unmatched_finds_in_an_ignore_region_are_dropped():

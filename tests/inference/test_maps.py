@@ -5,7 +5,8 @@ import torch.nn.functional as F
 
 from sam_peft.datasets.scale import WorkingScale
 from sam_peft.errors import UserError
-from sam_peft.inference.maps import region_logits
+from sam_peft.formats.records import Legend
+from sam_peft.inference.maps import region_logits, to_regions
 from sam_peft.inference.tiling import Tiling
 
 
@@ -35,3 +36,9 @@ def test_the_looks_at_a_region_land_on_each_other(shape, side, tiles_of_one):
 def test_absurd_zooms_are_refused(zooms):
     with pytest.raises(UserError, match="region_zooms"):
         Tiling(region_zooms=zooms)
+
+
+def test_an_image_with_no_region_is_doubtful_however_low_its_map():
+    legend = Legend("regions", ("lesion",), (255,))
+    empty, full = (to_regions(legend, np.full((8, 8, 1), x, np.float32), (32, 32)) for x in (-6, 6))
+    assert empty.doubt == 0.5 and full.doubt < 0.01

@@ -112,12 +112,75 @@ def test_a_stopped_run_continues_to_the_same_files(photos, out, tmp_path):
     assert model.calls == 2 and contents(out) == contents(tmp_path / "unbroken")
 
 
+def test_a_continued_run_keeps_the_folders_in_names_that_clash(tmp_path, out):
+    plots = [tmp_path / "wet", tmp_path / "dry"]
+    for count, plot in enumerate(plots):
+        for number in range(2):
+            photograph(plot / f"{number}.png", row(2 * count + number))
+    with pytest.raises(KeyboardInterrupt):
+        predict_images(Threshold(stop_at=3), plots, out)
+    predict_images(Threshold(), plots, out)
+    predict_images(Threshold(), plots, tmp_path / "unbroken")
+    assert contents(out) == contents(tmp_path / "unbroken") and "masks/dry/1.png" in contents(out)
+
+
+def test_missing_files_are_written_from_the_earlier_result(photos, out, tmp_path):
+    predict_images(Threshold(suggested_scale=2), [photos], out)
+    shutil.rmtree(out / "overlays")
+    predict_images(model := Threshold(), [photos], out, labelme=True)
+    predict_images(Threshold(suggested_scale=2), [photos], tmp_path / "once", labelme=True)
+    assert model.calls == 0 and contents(out) == contents(tmp_path / "once")
+
+
+@pytest.mark.parametrize("identity", ["first", "second"])
+def test_photos_sorted_into_folders_get_their_longer_names(photos, out, tmp_path, identity):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    (photos / "wet").mkdir()
+    for name in "1.png", "2.png":
+        (photos / name).rename(photos / "wet" / name)
+    for folder in out, tmp_path / "new":
+        predict_images(Threshold(identity=identity), [photos], folder, labelme=True)
+    assert contents(out) == contents(tmp_path / "new") and "masks/wet/1.png" in contents(out)
+
+
+def test_a_photo_whose_labels_were_mended_or_weeded_keeps_its_name(photos, out, tmp_path):
+    (tmp_path / "all").mkdir()
+    plot = photos.rename(tmp_path / "all" / "wet")
+    predict_images(Threshold(), [plot], out, labelme=True)
+    (out / "labelme" / "1.json").write_text("mended")
+    (out / "labelme" / "2.json").unlink()
+    predict_images(Threshold(), [plot.parent], out, labelme=True)
+    labels = {name for name in contents(out) if name.startswith("labelme/")}
+    assert labels == {f"labelme/{stem}.json" for stem in ("1", "wet/0", "wet/3", "wet/4")}
+    assert (out / "labelme" / "1.json").read_text() == "mended"
+
+
+def test_label_files_that_a_run_removed_are_written_on_request(photos, out):
+    predict_images(Threshold(), [photos], out, labelme=True)
+    for labelme in False, True:
+        predict_images(Threshold(), [photos], out, scale=2, labelme=labelme)
+    assert len(list((out / "labelme").iterdir())) == 5
+    shutil.rmtree(out / "labelme")
+    for given in photos / "1.png", photos:
+        predict_images(Threshold(), [given], out, scale=2, labelme=True)
+    assert len(list((out / "labelme").iterdir())) == 5
+
+
+def test_images_that_one_class_fills_get_their_report(tmp_path, out):
+    for shape in (120, 160), (130, 170), (333, 217), (101, 199), (257, 123):
+        whole = box(0, 0, *shape[::-1], shape=shape)
+        photograph(tmp_path / "crops" / f"{shape[0]}.png", [whole], shape)
+    land = Threshold(Legend("regions", ("forest", "water"), (0, 1), None))
+    predict_images(land, [tmp_path / "crops"], out)
+    assert "Share of forest" in (out / "report.html").read_text(encoding="utf-8")
+
+
 def test_only_changed_images_and_missing_files_are_done_again(photos, out):
     predict_images(Threshold(), [photos], out)
     photograph(photos / "1.png", row(7))
     (out / "masks" / "3.png").unlink()
     predict_images(model := Threshold(), [photos], out, pixel_size=2, unit="cm")
-    assert model.calls == 2 and (out / "masks" / "3.png").exists()
+    assert model.calls == 1 and (out / "masks" / "3.png").exists()
     assert table(out / "counts.csv")[2]["count"] == "7"
     assert {line["unit"] for line in table(out / "objects.csv")} == {"cm"}
 
