@@ -51,18 +51,20 @@ class RandomCrop:
         shape = results.get("crop_shape", (self.size, self.size))  # a `Mosaic` asks for less
         objects = dataset.legend.task == "objects"
         if dataset.scale.side:
-            matrix = self._framed(record, dataset.scale, rng)
+            matrix = self._framed(record, dataset.scale, not dataset.has_sides, rng)
         else:
             matrix = self._anywhere(record, dataset.scale, objects, np.array(shape[::-1]), rng)
         results["img"] = dataset.pyramids.warp(record, matrix, shape)
         results["record"] = warp_record(record, matrix, shape, self.sliver * objects)
         return results
 
-    def _framed(self, record: Record, scale: WorkingScale, rng: np.random.Generator) -> np.ndarray:
+    def _framed(
+        self, record: Record, scale: WorkingScale, mirror: bool, rng: np.random.Generator
+    ) -> np.ndarray:
         y, x = scale.zoom(record.shape) * log_uniform(rng, *self.framed_zoom)
         slack = max(0.0, scale.side - self.size) / 2 + 0.06 * self.size
         centre = shift(*(self.size / 2 + rng.uniform(-slack, slack, 2)))
-        turn = random_turn(rng, self.framed_degrees, self.stretch**0.5)
+        turn = random_turn(rng, self.framed_degrees, self.stretch**0.5, mirror)
         return centre @ turn @ np.diag([x, y, 1]) @ shift(*np.divide(record.shape[::-1], -2))
 
     def _anywhere(

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -31,6 +32,8 @@ from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
 
 _MOST_EXAMPLES, _EXAMPLE_OBJECTS = 10, 100
 _EXAMPLE_PIXELS = 8e6, 24e6  # at the working scale: in any case, and to reach that many objects
+_APART = 0.1  # of an image's width, between the middles of two classes
+_ZOOM_RANGE = 2.7  # the largest over the smallest enlargement of a training crop
 SYNTHETIC_NOTE = "The training images are a synthetic sample of drawn pods, not photographs."
 
 
@@ -141,6 +144,18 @@ class FewShotDataset(Dataset):
         return measure_scale(self.records, self.legend, **self._scale)
 
     @cached_property
+    def has_sides(self) -> bool:
+        """Whether a class keeps to the left of another, so that a mirror might swap the two."""
+        if self.legend.task != "regions":
+            return False
+        gaps = defaultdict(list)
+        for record in self.records:
+            places = {one.label: one.mask.box[0] + one.mask.box[2] for one in record.instances}
+            for a, b in itertools.permutations(places, 2):
+                gaps[a, b].append((places[b] - places[a]) / 2 / record.shape[1])
+        return any(2 * len(own) > len(self) and min(own) > _APART for own in gaps.values())
+
+    @cached_property
     def levels(self) -> Levels | None:
         shown = [r.path for r in self.records if r.instances and not is_jpeg(r.path)]
         return shared_levels(map(read_samples, shown[:: len(shown) // _MOST_EXAMPLES + 1]))
@@ -157,17 +172,21 @@ class FewShotDataset(Dataset):
 
     @cached_property
     def _by_scale(self) -> list["FewShotDataset"]:
-        """The same images for each scale at which classes are sought, with those classes alone."""
+        """The same images for each scale at which classes are sought, with those classes alone.
+
+        Where crops at the two scales can look alike, both keep all classes, or they would disagree.
+        """
         scored = any(isinstance(step, PackImage) for step in self.pipeline.transforms)
         if scored or not self._scale.get("small_size") or not (close := self.scale.close_classes):
             return [self]
         views = []
         for near, scale in (False, self.scale), (True, self.scale.at_closer()):
             view = copy.copy(self)
-            view.records = [
-                replace(r, instances=[i for i in r.instances if (i.label in close) == near])
-                for r in self.records
-            ]
+            if self.scale.closer > _ZOOM_RANGE:
+                view.records = [
+                    replace(r, instances=[i for i in r.instances if (i.label in close) == near])
+                    for r in self.records
+                ]
             view.scale = scale
             view.pyramids, view.shares = self.pyramids, self.shares
             views.append(view)

@@ -110,9 +110,11 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
-def random_turn(rng: np.random.Generator, degrees: float, stretch: float) -> np.ndarray:
+def random_turn(
+    rng: np.random.Generator, degrees: float, stretch: float, mirror: bool = True
+) -> np.ndarray:
     """A 3 x 3 rotation, mirror image and change of aspect that keep areas."""
     angle = np.radians(rng.uniform(-degrees, degrees))
     cos, sin, aspect = np.cos(angle), np.sin(angle), log_uniform(rng, 1 / stretch, stretch)
     rotation = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
-    return rotation @ np.diag([aspect * rng.choice([-1, 1]), 1 / aspect, 1])
+    return rotation @ np.diag([aspect * rng.choice([-1, 1] if mirror else [1]), 1 / aspect, 1])

@@ -146,8 +146,9 @@ def load_config(name: str | Path, options: Options) -> Config:
         dataset.update({key: value for key, value in shared.items() if value is not None})
     if "train" in datasets:
         datasets["train"].setdefault("seed", config.get("randomness", {}).get("seed") or 0)
-        if options.shots is not None:
-            datasets["train"]["shots"] = options.shots
+        seed = options.cfg_options.get("train_dataloader.dataset.seed", options.seed)
+        given = {"seed": seed, "shots": options.shots}
+        datasets["train"].update({key: value for key, value in given.items() if value is not None})
         if options.data and not is_ours(config.model):
             count_classes(config.model, datasets["train"])
     if options.amp:

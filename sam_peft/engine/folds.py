@@ -1,6 +1,7 @@
 """Cross-validation: which images each fold holds out, and each fold's config."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,18 @@ from sam_peft.errors import UserError
 from sam_peft.formats.likeness import originals
 from sam_peft.formats.records import Legend, Record
 
+_ROBOFLOW_VARIANT = re.compile(r"\.rf\.\w+$")
+
+
+def _photos(records: Sequence[Record]) -> dict[Path, Path]:
+    """For each image, the first of its copies, or of the variants that Roboflow made of it."""
+    first, variants = originals(record.path for record in records), dict[Path, Path]()
+    for path, original in first.items():
+        if _ROBOFLOW_VARIANT.search(original.stem):
+            photo = original.with_name(_ROBOFLOW_VARIANT.sub("", original.stem))
+            first[path] = variants.setdefault(photo, original)
+    return first
+
 
 def _labels(records: Sequence[Record]) -> set[int]:
     return {instance.label for record in records for instance in record.instances}
@@ -22,9 +35,9 @@ def _labels(records: Sequence[Record]) -> set[int]:
 def split_folds(records: Sequence[Record], folds: int, seed: int) -> list[list[Record]]:
     """Each fold's held-out images, dealt by their rarest class so that the folds share it.
 
-    Copies of one image are held out together.
+    Copies and variants of one image are held out together.
     """
-    first, every = originals(record.path for record in records), records
+    first, every = _photos(records), records
     records = [record for record in every if first[record.path] == record.path]
     if not 2 <= folds <= len(records):
         raise UserError(f"--folds {folds}: give 2 or more, and at most the {len(records)} images.")

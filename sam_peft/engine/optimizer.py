@@ -22,7 +22,7 @@ class RateGroups:
     `paramwise_cfg` maps a module's name, such as `lora` or `decoder`, to its learning rate. The
     innermost name on a parameter's path decides; with none, the optimiser's own rate holds.
     Recipes share their rates, so a name need match nothing unless the wrapper's config lists it
-    in `required`.
+    in `required`, as `--cfg-options` does. Those names also go before all others.
     """
 
     def __init__(self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict | None = None):
@@ -30,13 +30,15 @@ class RateGroups:
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
         names = {name for path, _ in model.named_parameters() for name in path.split(".")}
-        if unknown := set(self.config.pop("required", ())) - names:
+        required = set(self.config.pop("required", ()))
+        if unknown := required - names:
             raise UserError(f"paramwise_cfg: the model has no module named {min(unknown)}.")
         optimizer = dict(self.config.pop("optimizer"))
         groups: dict[float, list[nn.Parameter]] = {}
         for path, parameter in model.named_parameters():
             if parameter.requires_grad:
-                rates = [self.rates[name] for name in path.split(".") if name in self.rates]
+                ranked = sorted(path.split("."), key=required.__contains__)
+                rates = [self.rates[name] for name in ranked if name in self.rates]
                 groups.setdefault([optimizer["lr"], *rates][-1], []).append(parameter)
         groups = groups or {optimizer["lr"]: []}  # the original SAM has nothing to train
         optimizer["params"] = [{"params": group, "lr": rate} for rate, group in groups.items()]

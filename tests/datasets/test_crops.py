@@ -200,6 +200,32 @@ def test_each_crop_shows_the_classes_of_one_scale(discs, tmp_path):
     assert scored[0]["data_samples"].record.instances == both.instances
 
 
+def test_scales_that_a_zoom_can_confuse_show_all_classes(discs, tmp_path):
+    pipeline = [{"type": "RandomCrop", "near_object": 1}]
+    dataset = FewShotDataset(str(discs), pipeline, scale={"small_size": 20})
+    both = replace(mixed((6, 3), (28, 9)), path=tmp_path / "a.png")
+    both.instances = [replace(i, mask=replace(i.mask, x=450, y=450)) for i in both.instances]
+    Image.new("L", (1000, 1000)).save(both.path)
+    dataset.legend, dataset.records = OBJECTS, [both]
+    assert dataset.scale.closer == pytest.approx(2)
+    for seed in range(4):
+        assert {one.label for one in dataset[0, seed]["record"].instances} == {0, 1}
+
+
+@pytest.mark.parametrize("second, mirrored", [((20, 120), False), ((120, 20), True)])
+def test_a_left_and_a_right_class_are_not_mirrored(discs, tmp_path, second, mirrored):
+    def pair(*lefts):
+        masks = [Mask(np.ones((120, 60), bool), x, 40, (200, 200)) for x in lefts]
+        return Record(tmp_path / "a.png", "a", (200, 200), list(map(Instance, masks, (0, 1))))
+
+    Image.new("L", (200, 200)).save(tmp_path / "a.png")
+    dataset = FewShotDataset(str(discs), [{"type": "RandomCrop"}])
+    dataset.legend = Legend("regions", ("right lung", "left lung"), (1, 2))
+    dataset.records = [pair(20, 120), pair(*second)]
+    crops = [dataset[0, seed]["record"].instances for seed in range(12)]
+    assert dataset.scale.side and any(a.mask.x > b.mask.x for a, b in crops) == mirrored
+
+
 def test_thin_regions_keep_their_width_where_they_cross():
     lines = (np.indices((1000, 1000)) % 100 < 10).any(0)
     net = Record(Path(), "net", lines.shape, [Instance(Mask.from_array(lines))])

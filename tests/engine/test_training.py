@@ -5,9 +5,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
+from torch import nn
 
 from sam_peft.cli import main
-from sam_peft.engine.configs import DEFAULT_CONFIG, load_config
+from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
 from sam_peft.engine.folds import fold_notes, split_folds
 from sam_peft.engine.training import _shortened, train
 from sam_peft.errors import UserError
@@ -122,6 +125,22 @@ def test_only_a_shortened_run_may_learn_nothing(options, tmp_path):
     assert found == [False, False, False, True, True]
 
 
+def test_the_seed_chooses_the_shots_also_with_an_earlier_runs_config(tmp_path):
+    load_config(DEFAULT_CONFIG, Options(seed=1)).dump(tmp_path / "run.py")
+    held = Options(seed=2, cfg_options={"train_dataloader.dataset.seed": 3})
+    runs = [load_config(tmp_path / "run.py", one) for one in (Options(), Options(seed=2), held)]
+    assert [run.train_dataloader.dataset.seed for run in runs] == [1, 2, 3]
+
+
+def test_a_rate_for_a_whole_head_goes_before_the_recipes_rates_for_its_parts():
+    heads = {name: nn.ModuleDict({"decoder": nn.Linear(1, 1)}) for name in ("one", "two")}
+    options = Options(cfg_options={"optim_wrapper.paramwise_cfg.two": 7e-5})
+    config = load_config(DEFAULT_CONFIG, options).optim_wrapper
+    with DefaultScope.overwrite_default_scope("sam_peft"):
+        groups = build_optim_wrapper(nn.ModuleDict(heads), config).optimizer.param_groups
+    assert [group["lr"] for group in groups] == [config.paramwise_cfg.decoder, 7e-5]
+
+
 def test_a_config_in_the_work_folder_is_not_overwritten(fit, tmp_path):
     text = "_base_ = 'sam_peft::dsga_lora.py'\n"
     (tmp_path / "own.py").write_text(text)
@@ -145,6 +164,14 @@ def test_copies_of_an_image_are_held_out_together(records, seed):
     shutil.copy(images[1].path, images[4].path)
     folds = ["".join(record.name for record in fold) for fold in split_folds(images, 4, seed)]
     assert sorted(folds) == ["0", "14", "2", "3"]
+
+
+def test_roboflows_variants_of_a_photo_are_held_out_together(records):
+    images = records(*[[0]] * 6)
+    for image, photo in zip(images, "aabbbc", strict=True):
+        image.path = image.path.rename(image.path.with_name(f"{photo}_jpg.rf.9f{image.name}.jpg"))
+    folds = ["".join(record.name for record in fold) for fold in split_folds(images, 3, 0)]
+    assert sorted(folds) == ["01", "234", "5"]
 
 
 @pytest.mark.parametrize(("copies", "title", "true"), [(1, "Test", 13), (3, "Training", 18)])

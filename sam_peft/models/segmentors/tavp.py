@@ -50,7 +50,8 @@ class TAVP(Segmentor):
         blind: The share of episodes in which one class, or all but it, is also sought with the
             class-agnostic inputs alone. That keeps the model ready for classes it has not seen.
         decoded: How many of a training episode's prompts go on through SAM's decoder.
-        mirror: Predict the mean of each tile and its mirror image.
+        mirror: Predict the mean of each tile and its mirror image. Not for several classes in an
+            image that is resized whole, which may be a left and a right organ.
     """
 
     trained_axes: Tensor
@@ -259,7 +260,8 @@ class TAVP(Segmentor):
     def encode_tiles(self, tiles: Tensor) -> list[Tensor]:
         """The class logits (B, C, size / 4, size / 4) of uint8 tiles."""
         pixels = self.data_preprocessor.normalise(tiles)
-        if self.mirror:
+        mirror = self.mirror and not (self.scale.side and len(self.legend.classes) > 1)
+        if mirror:
             pixels = torch.cat([pixels, pixels.flip(3)])
         sam, levels = self.backbone(pixels), self.levels(pixels)
         each = [
@@ -267,7 +269,7 @@ class TAVP(Segmentor):
             for at in range(len(pixels))
         ]
         logits = torch.stack(each)[:, :, 0]
-        if self.mirror:
+        if mirror:
             logits = (logits[: len(tiles)] + logits[len(tiles) :].flip(3)) / 2
         return [logits]
 

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import cv2
 import numpy as np
@@ -211,6 +211,16 @@ def test_each_config_takes_a_step_and_predicts(path, options, tmp_path):
     assert not [name for name, grad in trainable.items() if grad is None or grad.isnan().any()]
     assert model.eval().segment(np.full((50, 120, 3), 90, np.uint8)).shape == (50, 120)
     assert model.segment(np.zeros((20, 20, 3), np.uint8)).count
+
+
+def test_several_classes_in_a_fixed_frame_are_not_mirrored(folder):
+    model, batches = sam_peft.load(folder).module, []
+    model.backbone.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    for side in 0, 64:
+        model.keep_scale(replace(model.scale, side=side))
+        with torch.no_grad():
+            model.encode_tiles(torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=get_device()))
+    assert batches == [2, 1]
 
 
 def test_a_class_unlike_the_trained_ones_is_found_by_matching_alone(folder, fields, support):
