@@ -5,13 +5,17 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.atomic import atomic_path
 from sam_peft.formats.files import relative_link
+from sam_peft.formats.images import image_shape
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.records import Legend, Record
@@ -62,6 +66,15 @@ def _outline(annotation: dict[str, Any]) -> Any:
     return None if segmentation == [[]] else segmentation
 
 
+def _stretched(annotation: dict[str, Any], height: int, width: int) -> dict[str, Any]:
+    """Polygons that span `height` x `width`, made to span `width` x `height`."""
+    if not isinstance(polygons := _outline(annotation), list):
+        return annotation
+    zoom = height / width, width / height
+    polygons = [(np.reshape(polygon, (-1, 2)) * zoom).ravel().tolist() for polygon in polygons]
+    return annotation | {"segmentation": polygons}
+
+
 def _add(sheet: Sheet, annotation: dict[str, Any], name: str) -> None:
     if _outline(annotation):
         mask = _mask(annotation["segmentation"], sheet.frame)
@@ -77,13 +90,14 @@ def read_coco(source: Source, document: dict[str, Any], index: ImageIndex) -> No
     path, annotations = source.path, document["annotations"]
     names = {str(category["id"]): str(category["name"]) for category in document["categories"]}
     source.classes = list(names.values())
-    if isinstance(document.get("info"), dict) and "sam_peft" in document["info"]:
-        source.generated, source.legend = True, stated_legend(document["info"]["sam_peft"])
+    info = document["info"] if isinstance(document.get("info"), dict) else {}
+    if "sam_peft" in info:
+        source.generated, source.legend = True, stated_legend(info["sam_peft"])
     from_cvat = _is_from_cvat(document)
     # There, `iscrowd` only says that a brush drew the object.
     brushed = not source.generated and (from_cvat or all(map(_is_crowd, annotations)))
     by_image = defaultdict(list)
-    for annotation in annotations:
+    for annotation, _ in groupby(annotations):  # VIA repeats one for each of its attributes
         by_image[str(annotation["image_id"])].append(annotation)
     entries = {str(entry["id"]): entry for entry in document["images"]}
     if len(entries) < len(document["images"]):
@@ -94,8 +108,12 @@ def read_coco(source: Source, document: dict[str, Any], index: ImageIndex) -> No
     for image_id, entry in entries.items():
         with source.checking(path):
             image = _find_image(entry, source, index)
-            sheet = source.sheet(image, path, entry.get("height"), entry.get("width"))
-            for annotation in sheet.within_limits(by_image[image_id]):
+            size, own = [entry.get("height"), entry.get("width")], by_image[image_id]
+            # It shows a turned photo upright, and then scales its outlines to the stored size.
+            if info.get("contributor") == "Label Studio" and size[::-1] == [*image_shape(image)]:
+                size, own = size[::-1], [_stretched(one, *size) for one in own]
+            sheet = source.sheet(image, path, *size)
+            for annotation in sheet.within_limits(own):
                 with source.checking(f"{path}: annotation {annotation.get('id')} of {image.name}"):
                     category = str(annotation.get("category_id"))
                     if names and category not in names:
@@ -105,7 +123,7 @@ def read_coco(source: Source, document: dict[str, Any], index: ImageIndex) -> No
                     if not (ignored or _outline(annotation) or annotation.get("keypoints")):
                         boxes.append(image)
     source.refuse_only_boxes(boxes)
-    if from_cvat:
+    if from_cvat or str(info.get("description")).startswith("VIA project"):
         source.leave_out_unvisited()
 
 

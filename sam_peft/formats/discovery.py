@@ -12,7 +12,7 @@ from statistics import median_high
 
 from sam_peft.errors import UserError
 from sam_peft.formats.coco import is_coco, read_coco
-from sam_peft.formats.files import fold, read_json, split_in, split_of, walk
+from sam_peft.formats.files import fold, is_copy, read_json, split_in, split_of, walk
 from sam_peft.formats.labelme import is_labelme, read_labelme
 from sam_peft.formats.layout import find_masks, photos, without_splits
 from sam_peft.formats.likeness import look_alike, originals, sketch
@@ -112,6 +112,10 @@ def discover(path: Path) -> Folder:
     return folder
 
 
+def _in_two_splits(a: Source, b: Source) -> bool:
+    return bool(a.split and b.split and a.split != b.split)
+
+
 def _rivals(sources: list[Source]) -> list[tuple[Source, Source]]:
     """Pairs that label the same image, or mostly copies of the same images."""
     same = defaultdict(list)
@@ -120,7 +124,7 @@ def _rivals(sources: list[Source]) -> list[tuple[Source, Source]]:
             same[image].append(source)
     pairs = [pair for group in same.values() for pair in combinations(group, 2)]
     # One image in two splits is a mistake to report, not a choice to offer.
-    pairs = [(a, b) for a, b in pairs if not (a.split and b.split and a.split != b.split)]
+    pairs = [(a, b) for a, b in pairs if not _in_two_splits(a, b)]
     return list(dict.fromkeys(pairs + _copied(sources)))
 
 
@@ -228,6 +232,24 @@ def _is_result(source: Source, root: Path) -> bool:
     return source.generated and out.is_relative_to(root) and (out / "overlays").is_dir()
 
 
+def _fill_blanks(sources: list[Source]) -> None:
+    """An image that one tool only lists, and that is labelled elsewhere, has that one labelling."""
+    blank = {sheet for source in sources for sheet in source.blank}
+    labelled = defaultdict(list)
+    for source in sources:
+        for sheet in set(source.sheets) - blank:
+            labelled[fold(sheet.image.name)].append((source, sheet.image))
+
+    def filled(source: Source, image: Path) -> bool:
+        return any(
+            other is not source and not _in_two_splits(other, source) and is_copy(image, namesake)
+            for other, namesake in labelled[fold(image.name)]
+        )
+
+    for source in sources:
+        source.sheets = [s for s in source.sheets if not (s in blank and filled(source, s.image))]
+
+
 def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
     """The labellings to use. Those of different images are used together."""
     root = folder.root
@@ -247,6 +269,7 @@ def choose(folder: Folder, labels: str | list[str] | None) -> list[Source]:
     elif len(results) < len(sources):
         sources = [source for source in sources if source not in results]
     folder.results = [source.path for source in results if source not in sources]
+    _fill_blanks(sources)
     if rivals := [source for pair in _rivals(sources) for source in pair]:
         splits = _splits_decided(rivals)
         others = [s for s in sources if s not in rivals and s.sheets and s.split in splits]

@@ -93,7 +93,10 @@ def _find_image(source: Source, file: Path, document: dict[str, Any], index: Ima
 
 
 def read_labelme(source: Source, file: Path, document: dict[str, Any], index: ImageIndex) -> None:
-    """Shapes of one label and `group_id` are one object. `_background_` erases earlier shapes."""
+    """Shapes of one label and `group_id` are one object. `_background_` erases earlier shapes.
+
+    Among predicted regions, which have a score, so does any shape that is drawn over them.
+    """
     if "sam_peft" in document:
         source.generated, source.legend = True, stated_legend(document["sam_peft"])
         source.classes = list(map(str, document["sam_peft"].get("classes", ())))
@@ -106,10 +109,12 @@ def read_labelme(source: Source, file: Path, document: dict[str, Any], index: Im
         with source.checking(f"{file}: shape {number}"):
             mask, label, group = _mask(shape, sheet.frame), shape["label"], shape.get("group_id")
             box_pixels += mask.crop.size
-            if is_background(label) and label.startswith("_"):
-                for _, masks in objects.values():
-                    masks[:] = [shapes.without(earlier, mask) for earlier in masks]
-            else:
+            eraser = is_background(label) and label.startswith("_")
+            if eraser or (source.legend and "sam_peft" in document and not shape.get("score")):
+                for first, masks in objects.values():
+                    if eraser or (first.get("score") and fold(first["label"]) != fold(label)):
+                        masks[:] = [shapes.without(earlier, mask) for earlier in masks]
+            if not eraser:
                 key = number if group in (None, "") else (fold(label), group)
                 objects.setdefault(key, (shape, []))[1].append(mask)
     for shape, masks in sheet.within_limits(list(objects.values())):

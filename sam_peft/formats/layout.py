@@ -12,7 +12,8 @@ _MASK_WORD = (
     "|segmentation ?(?:class|object)|instances?|inst|semantic"
 )
 _MASK_FOLDER = re.compile(rf"(\w+ )*({_MASK_WORD})( (dir|png|train|val|valid|test|\d+))*")
-_MASK_STEM = re.compile(rf"(.+?)(?:_cp)?[-_. ](?:{_MASK_WORD})|(?:mask|label|gt)[-_ ](.+)")
+_MASK_PREFIX = "(?:count )?masks? of|mask|label|gt"
+_MASK_STEM = re.compile(rf"(.+?)(?:_cp)?[-_. ](?:{_MASK_WORD})|(?:{_MASK_PREFIX})[-_ ](.+)")
 _PHOTO_STEM = re.compile(r"(.+)[-_. ](?:sat|img|image|rgb|raw)|(?:img|image)[-_ ](.+)")
 _DRAWN_FOLDER = re.compile(r"overlays|(segmentation\w+|annotations)?visualization")
 

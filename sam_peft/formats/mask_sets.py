@@ -256,6 +256,8 @@ def _interpret(masks: _Set, task: Task | None, model: Legend | None) -> str:
         name = listed[0] if len(listed) == 1 else UNNAMED
         for item in maps:
             with item.source.checking(item.sheet.label_file):
+                if "segmentationobject" in hints and len(item.masks) == 256:
+                    raise UserError("past 254 objects, this format repeats its ids; export as COCO")
                 if item in binary:
                     _add_parts(item, background, name)
                 else:

@@ -29,7 +29,7 @@ _MALFORMED = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Sheet:
     """The labels of one image. `frame` is the (H, W) in which they were drawn."""
 
@@ -75,6 +75,7 @@ class Source:
     classes: list[str] = field(default_factory=list)
     legend: Legend | None = None  # where the files themselves say that they hold regions
     generated: bool = False  # written by this package
+    blank: list[Sheet] = field(default_factory=list)  # empty, or perhaps never opened
     problems: list[str] = field(default_factory=list)
     remarks: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))
 
@@ -117,6 +118,7 @@ class Source:
                 sheet.image for sheet in self.sheets if not (sheet.objects or sheet.ignore)
             ]
             self.sheets = drawn
+        self.blank = [sheet for sheet in self.sheets if not (sheet.objects or sheet.ignore)]
 
     def refuse_only_boxes(self, boxes: list[Path]) -> None:
         """`boxes` has the image of each object that came as a box with no outline."""

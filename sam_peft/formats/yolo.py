@@ -101,3 +101,6 @@ def read_yolo(source: Source, files: list[Path], index: ImageIndex, root: Path) 
                     if line.strip() and _add(sheet, line, names):
                         boxes.append(image)
     source.refuse_only_boxes(boxes)
+    # X-AnyLabeling writes no YAML file, and an empty label file for each photo that has none.
+    if not find_above(source.path, (*_YAML_FILES, *others)):
+        source.leave_out_unvisited()

@@ -211,3 +211,85 @@ def test_writing_coco_takes_flat_memory_and_is_atomic(tmp_path, prediction):
     with pytest.raises(AttributeError):
         write_coco(path, legend, [prediction, None])
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def coco(images, annotated, shape=(40, 60), polygon=SQUARE, **more):
+    """A document that lists the names `images`, with one seed for each index in `annotated`."""
+    outline = {"category_id": 1, "segmentation": [np.ravel(polygon).tolist()]}
+    size = {"height": shape[0], "width": shape[1]}
+    return json.dumps(
+        {
+            "images": [{"id": n, "file_name": name, **size} for n, name in enumerate(images)],
+            "categories": [{"id": 1, "name": "seed"}],
+            "annotations": [{"id": n, "image_id": n, **outline} for n in annotated],
+            **more,
+        }
+    )
+
+
+def test_label_studios_outlines_on_a_turned_photo_are_shares_of_the_upright_one(tmp_path, save):
+    exif = Image.Exif()
+    exif[274] = 6
+    save(tmp_path / "a.jpg", (300, 400), exif=exif)
+    shares = np.array([(0.1, 0.1), (0.3, 0.1), (0.3, 0.2), (0.1, 0.2)])
+    info = {"contributor": "Label Studio"}
+    text = coco(["a.jpg"], [0], (300, 400), shares * (400, 300), info=info)
+    (tmp_path / "result.json").write_text(text)
+    assert first(tmp_path).instances[0].mask.box == (30, 40, 90, 80)
+
+
+def test_vias_coco_has_unopened_images_and_an_object_for_each_attribute(tmp_path, save):
+    names = [save(tmp_path / f"{n}.jpg").name for n in range(5)]
+    info = {"description": "VIA project exported to COCO format"}
+    (tmp_path / "via.json").write_text(coco(names, [0, 0], info=info))
+    assert [len(record.instances) for record in read_data(tmp_path).splits["train"]] == [1]
+
+
+def test_mostly_empty_yolo_files_are_unlabelled_unless_they_have_a_yaml_file(tmp_path, save):
+    for n in range(5):
+        label = save(tmp_path / f"{n}.jpg").with_suffix(".txt")
+        label.write_text("" if n else "0 .1 .1 .5 .1 .5 .5")
+    assert len(read_data(tmp_path).splits["train"]) == 1
+    (tmp_path / "data.yaml").write_text("names: [seed]")
+    assert len(read_data(tmp_path).splits["train"]) == 5
+
+
+@pytest.mark.parametrize("folder", ["images", "."])
+def test_mended_files_join_an_export_that_only_lists_their_photos(tmp_path, save, folder):
+    names = [f"images/{save(tmp_path / 'images' / f'{n}.jpg').name}" for n in range(6)]
+    cvat = [{"name": "", "id": 0, "url": ""}]
+    (tmp_path / "instances.json").write_text(coco(names, range(3), licenses=cvat))
+    seeds = [Instance(Mask(np.ones((5, 5), bool), x, 9, (40, 60))) for x in (5, 25)]
+    for name in "3.jpg", "4.jpg":
+        mended = Record(save(tmp_path / folder / name), name, (40, 60), seeds)
+        write_labelme(mended.path.with_suffix(".json"), Legend("objects", ("seed",)), mended)
+    records = sorted(read_data(tmp_path).splits["train"], key=lambda record: record.path.name)
+    assert [len(record.instances) for record in records] == [1, 1, 1, 2, 2, 0]
+
+
+def test_a_shape_drawn_over_predicted_regions_replaces_them(tmp_path, save, edit_json):
+    forest = np.zeros((40, 60), bool)
+    forest[15:20, 15:20] = forest[:5, 50:] = True
+    regions = [Instance(Mask.from_array(~forest), 0), Instance(Mask.from_array(forest), 1)]
+    record = Record(save(tmp_path / "a.jpg"), "a.jpg", (40, 60), regions)
+    write_labelme(tmp_path / "a.json", Legend("regions", ("field", "forest"), (0, 1), None), record)
+    drawn = {"label": "field", "points": SQUARE}
+    edit_json(tmp_path / "a.json", lambda document: document["shapes"].append(drawn))
+    assert [one.mask.area for one in first(tmp_path).instances] == [2350, 50]
+
+
+@pytest.mark.parametrize("mask", ["Mask of a.tif", "masks/Count Masks of a.tif"])
+def test_imagejs_names_for_masks(tmp_path, save, mask):
+    save(tmp_path / "a.tif")
+    save(tmp_path / mask, np.pad(np.full((20, 40), 255, np.uint8), 10))
+    assert first(tmp_path).instances[0].mask.area == 800
+
+
+def test_voc_ids_that_ran_out_are_refused(tmp_path, save):
+    save(tmp_path / "JPEGImages/a.jpg", (60, 80))
+    ids = np.arange(1, 301).reshape(15, 20).repeat(4, 0).repeat(4, 1)
+    save(tmp_path / "SegmentationObject/a.png", ids.astype(np.uint8))
+    with pytest.raises(UserError, match="repeats its ids"):
+        read_data(tmp_path)
+    save(tmp_path / "SegmentationObject/a.png", ids.astype(np.uint16))
+    assert len(first(tmp_path).instances) == 300
