@@ -40,7 +40,10 @@ def split_folds(records: Sequence[Record], folds: int, seed: int) -> list[list[R
     first, every = _photos(records), records
     records = [record for record in every if first[record.path] == record.path]
     if not 2 <= folds <= len(records):
-        raise UserError(f"--folds {folds}: give 2 or more, and at most the {len(records)} images.")
+        raise UserError(
+            f"--folds {folds}: give 2 or more, and at most the {len(records)} images. "
+            "Copies and variants of a photo count once."
+        )
     if sum(bool(record.instances) for record in records) < 2:
         raise UserError("--folds needs two or more images with something labelled in them.")
     shown = Counter(label for record in records for label in _labels([record]))

@@ -21,25 +21,33 @@ class RateGroups:
 
     `paramwise_cfg` maps a module's name, such as `lora` or `decoder`, to its learning rate. The
     innermost name on a parameter's path decides; with none, the optimiser's own rate holds.
-    Recipes share their rates, so a name need match nothing unless the wrapper's config lists it
-    in `required`, as `--cfg-options` does. Those names also go before all others.
+    Recipes share their rates, so a name need decide nothing unless the wrapper's config lists it
+    in `required`.
     """
 
     def __init__(self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict | None = None):
         self.config, self.rates = dict(optim_wrapper_cfg), paramwise_cfg or {}
 
+    def _decider(self, path: list[str]) -> str:
+        return next((name for name in reversed(path) if name in self.rates), "")
+
     def __call__(self, model: nn.Module) -> OptimWrapper:
-        names = {name for path, _ in model.named_parameters() for name in path.split(".")}
-        required = set(self.config.pop("required", ()))
-        if unknown := required - names:
-            raise UserError(f"paramwise_cfg: the model has no module named {min(unknown)}.")
+        paths = [path.split(".") for path, _ in model.named_parameters()]
+        for name in self.config.pop("required", ()):
+            deciding = {self._decider(path) for path in paths if name in path}
+            if not deciding:
+                raise UserError(f"paramwise_cfg: the model has no module named {name}.")
+            if name not in deciding:
+                parts = ", ".join(sorted(deciding))
+                raise UserError(
+                    f"paramwise_cfg: all parts of {name} have their own rates: {parts}."
+                )
         optimizer = dict(self.config.pop("optimizer"))
         groups: dict[float, list[nn.Parameter]] = {}
         for path, parameter in model.named_parameters():
             if parameter.requires_grad:
-                ranked = sorted(path.split("."), key=required.__contains__)
-                rates = [self.rates[name] for name in ranked if name in self.rates]
-                groups.setdefault([optimizer["lr"], *rates][-1], []).append(parameter)
+                rate = self.rates.get(self._decider(path.split(".")), optimizer["lr"])
+                groups.setdefault(rate, []).append(parameter)
         groups = groups or {optimizer["lr"]: []}  # the original SAM has nothing to train
         optimizer["params"] = [{"params": group, "lr": rate} for rate, group in groups.items()]
         built = OPTIMIZERS.build(optimizer)

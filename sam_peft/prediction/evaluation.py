@@ -42,7 +42,10 @@ def evaluate(
             continue
         new, left_out = unseen(records, shown, kind)
         records = new or records
-        for note in left_out if new else [f"All are {kind} images, so the score is too high."]:
+        flattered = (
+            f"All are copies of {kind} images: if the model saw them, its score is too high."
+        )
+        for note in left_out if new else [flattered]:
             log.warning(note)
             notes.append(note)
     if dataset.split == "train":

@@ -61,8 +61,12 @@ class OutputFolder:
         return make_jobs(depths, self._done(), self.entries, self._worked_on)
 
     def _worked_on(self, done: Origin) -> bool:
-        files = [self._file(done, kind) for kind in SUFFIXES]
-        return self._weeded(done) or any(f.exists() and not self.ledger.is_ours(f) for f in files)
+        """Whether its files could not be written again as they are; a label file may be checked."""
+        return self._weeded(done) or any(
+            file.exists() and not (kind in self.kinds and self.ledger.is_ours(file))
+            for kind in SUFFIXES
+            for file in [self._file(done, kind)]
+        )
 
     def _missing(self, job: Job) -> list[str]:
         return [
@@ -135,9 +139,10 @@ class OutputFolder:
             if path.name.startswith(".partial-") and path.is_file()
         ]
         # Entries go first: without one, whatever remains of an image's files is out of date.
-        for path in (*map(self._entry, stale), *files, *left_by_kills):
+        parts = [self._entry(job, part) for part in ("result", "origin", "panel") for job in stale]
+        for path in (*parts, *files, *left_by_kills):
             path.unlink(missing_ok=True)
-        if not (self.root / "labelme").exists():
+        if "labelme" in self.kinds and not (self.root / "labelme").exists():
             files += [self._file(done, "labelme") for done in self._done()]
         for path in files:
             self.ledger.forget(path)  # or it would pass for one that the user weeded out

@@ -5,9 +5,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from mmengine.optim import build_optim_wrapper
-from mmengine.registry import DefaultScope
-from torch import nn
 
 from sam_peft.cli import main
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
@@ -70,6 +67,7 @@ def test_a_quiet_run_shows_our_notes_and_logs_the_rest(command, tmp_path, capsys
         ("model.backbone.adapters.lora.rnak=3", "rnak"),
         ("model.backbone.adapters.lora.type=Lora", "Lora"),
         ("optim_wrapper.paramwise_cfg.lorra=0.1", "lorra"),
+        ("optim_wrapper.paramwise_cfg.instance_head=0.1", "own rates: decoder"),
         ("train_dataloader.dataset.scale.crpo=3", "crpo"),
         ("default_hooks.checkpoint.intervall=3", "intervall"),
         ("model=3", "group of settings"),
@@ -130,15 +128,6 @@ def test_the_seed_chooses_the_shots_also_with_an_earlier_runs_config(tmp_path):
     held = Options(seed=2, cfg_options={"train_dataloader.dataset.seed": 3})
     runs = [load_config(tmp_path / "run.py", one) for one in (Options(), Options(seed=2), held)]
     assert [run.train_dataloader.dataset.seed for run in runs] == [1, 2, 3]
-
-
-def test_a_rate_for_a_whole_head_goes_before_the_recipes_rates_for_its_parts():
-    heads = {name: nn.ModuleDict({"decoder": nn.Linear(1, 1)}) for name in ("one", "two")}
-    options = Options(cfg_options={"optim_wrapper.paramwise_cfg.two": 7e-5})
-    config = load_config(DEFAULT_CONFIG, options).optim_wrapper
-    with DefaultScope.overwrite_default_scope("sam_peft"):
-        groups = build_optim_wrapper(nn.ModuleDict(heads), config).optimizer.param_groups
-    assert [group["lr"] for group in groups] == [config.paramwise_cfg.decoder, 7e-5]
 
 
 def test_a_config_in_the_work_folder_is_not_overwritten(fit, tmp_path):

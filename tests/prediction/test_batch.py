@@ -141,6 +141,21 @@ def test_photos_sorted_into_folders_get_their_longer_names(photos, out, tmp_path
     for folder in out, tmp_path / "new":
         predict_images(Threshold(identity=identity), [photos], folder, labelme=True)
     assert contents(out) == contents(tmp_path / "new") and "masks/wet/1.png" in contents(out)
+    (photos / "wet").rename(photos / "dry")
+    for folder in out, tmp_path / "newer":
+        predict_images(Threshold(identity="third"), [photos], folder, labelme=True)
+    assert contents(out) == contents(tmp_path / "newer") and "masks/dry/1.png" in contents(out)
+
+
+def test_no_label_file_goes_that_would_not_come_back(photos, out, tmp_path):
+    plot = shutil.copytree(photos, tmp_path / "all" / "wet")
+    predict_images(Threshold(), [plot], out, labelme=True)
+    labels = contents(out / "labelme")
+    predict_images(Threshold(), [plot.parent], out)
+    assert contents(out / "labelme") == labels
+    shutil.copytree(photos, tmp_path / "best" / "copies")
+    predict_images(Threshold(), [tmp_path / "best"], out, labelme=True)
+    assert contents(out / "labelme").keys() == labels.keys()
 
 
 def test_a_photo_whose_labels_were_mended_or_weeded_keeps_its_name(photos, out, tmp_path):
