@@ -51,6 +51,7 @@ setup(
         "pycocotools",
         "Pillow",
         "tifffile",
+        "imagecodecs",  # with which tifffile reads LZW and the other compressions
         "Jinja2",
         "matplotlib",
         "rich",

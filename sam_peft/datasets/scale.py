@@ -105,6 +105,10 @@ class WorkingScale:
     def shape(self, shape: Sequence[int], scale: float | None = None) -> tuple[float, float]:
         """The (H, W) at which to show an image of `shape`, times a user's `scale`."""
         check_scale(scale)
+        # A scale that only undoes another resolution has nothing to add to a fixed side.
+        if self.side and scale:
+            off = np.log(np.sqrt(shape[0] * shape[1]) / self.frame)
+            scale = None if abs(off + np.log(scale)) < min(abs(off), np.log(1.5)) else scale
         h, w = self.zoom(shape) * shape[:2] * (scale or 1)
         return h, w
 

@@ -134,9 +134,7 @@ def _upright_tiff(file: IO[bytes], orientation: int) -> Pixels:
     with tifffile.TiffFile(file) as tiff:
         page, series = tiff.pages.first, tiff.series[0]
         plain = page.photometric in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
-        # Other compressions, the float predictor and odd depths need a further package there.
-        simple = page.compression in (1, 8, 32773, 32946) and page.predictor < 3
-        if plain and simple and page.bitspersample in (8, 16, 32, 64):
+        if plain and page.bitspersample in (8, 16, 32, 64):
             pixels = series.asarray()
             if series.axes[0] != "Y":
                 pixels = np.moveaxis(pixels, 0, -1)
@@ -144,7 +142,7 @@ def _upright_tiff(file: IO[bytes], orientation: int) -> Pixels:
                 pixels = np.pad(pixels, ((0, 0), (0, 0), (0, 1)))
             return turn_upright(pixels, orientation), None
         if series.size > page.size:
-            raise UserError("channels with this compression cannot be read; save it uncompressed")
+            raise UserError("channels of this kind cannot be read; save it as RGB")
         deep = page.samplesperpixel > 2 and page.bitspersample > 8
         inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and page.bitspersample == 8
     # Both libraries turn a TIFF upright as they decode it.

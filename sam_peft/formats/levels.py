@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+_NO_DATA = -9999  # or less, as maps mark it
 _FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 
 
@@ -21,7 +22,8 @@ class _Spread(NamedTuple):
     def of(cls, pixels: np.ndarray) -> "_Spread":
         step = max(1, round((pixels.size / 4e6) ** 0.5))
         sample = pixels[::step, ::step].astype(np.float64)
-        sample = sample[np.isfinite(sample)]
+        blank = (sample <= _NO_DATA) | (pixels.dtype == np.uint16) & (sample == 2**16 - 1)
+        sample = sample[np.isfinite(sample) & ~blank]
         found = np.percentile(sample if sample.size else [0], (0.01, 50, 99, 99.99)).tolist()
         return cls._make([*found, pixels.dtype.kind in "iu"])
 

@@ -142,6 +142,8 @@ class Finder:
         both = second.instances + [
             one for one in first.instances if one.mask.area < tiny and one.score >= 0.9 * sure
         ]
+        threshold = self.objects.threshold
+        both.sort(key=lambda one: one.score < threshold)  # what will not count must oust nothing
         return replace(second, instances=self.objects.suppression(both))
 
     def _likely(self, result: Result) -> list[float]:

@@ -226,6 +226,12 @@ def test_a_left_and_a_right_class_are_not_mirrored(discs, tmp_path, second, mirr
     assert dataset.scale.side and any(a.mask.x > b.mask.x for a, b in crops) == mirrored
 
 
+def test_a_fixed_side_already_undoes_another_resolution():
+    framed = WorkingScale(side=224, frame=512)
+    assert framed.shape((1024, 1024), 0.5) == framed.shape((300, 200), 2) == (224, 224)
+    assert framed.shape((512, 512), 1.25) == (280, 280)
+
+
 def test_thin_regions_keep_their_width_where_they_cross():
     lines = (np.indices((1000, 1000)) % 100 < 10).any(0)
     net = Record(Path(), "net", lines.shape, [Instance(Mask.from_array(lines))])

@@ -69,6 +69,24 @@ def test_narrow_ranges_are_stretched_and_missing_values_are_black():
     assert close(read_image(heat), expected)
 
 
+@pytest.mark.parametrize("kind, top", [(np.uint8, 255), (np.uint16, 4095), (np.float32, 1)])
+@pytest.mark.parametrize("photometric", ["rgb", "minisblack"])
+def test_compressed_tiffs_that_are_stored_band_by_band(tmp_path, kind, top, photometric):
+    bands = (RGB * (top / 255)).astype(kind).transpose(2, 0, 1)
+    layout = {"photometric": photometric, "planarconfig": "separate", "compression": "lzw"}
+    tifffile.imwrite(tmp_path / "a.tif", bands, **layout)
+    assert close(read_image(tmp_path / "a.tif"), RGB)
+
+
+@pytest.mark.parametrize(
+    "kind, top, mark", [(np.float32, 1, -9999), (np.float32, 1, -3e38), (np.uint16, 4095, 65535)]
+)
+def test_marks_for_no_data_do_not_set_the_range(kind, top, mark):
+    deep = (RGB * (top / 255)).astype(kind)
+    deep[:3] = mark
+    assert close(read_image(deep)[3:], RGB[3:])
+
+
 def test_what_is_no_image_is_named(tmp_path, save):
     cut = save(tmp_path / "cut.jpg", RGB)
     cut.write_bytes(cut.read_bytes()[:-200])

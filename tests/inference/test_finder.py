@@ -161,6 +161,15 @@ def test_an_object_gains_score_from_each_peak_that_finds_it():
     assert 1 - voted[1].score == pytest.approx((1 - plain[1].score) / 2, rel=0.05)
 
 
+def test_a_faint_second_sight_of_a_small_object_does_not_oust_the_first():
+    large = [(110 + 200 * x, 110 + 200 * y, 64) for x in range(4) for y in range(3)]
+    image, masks = scene((864, 864), large + [(100 + 151 * n, 720 + 3 * n, 24) for n in range(5)])
+    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.6, (0.85, 1.3))
+    trained = WorkingScale(size=28, smallest=25, largest=30, frame=500)
+    finder = Finder(Legend("objects", ("red", "blue")), trained, Tiling(), encode, stage)
+    assert finder.segment(image).count == len(masks)
+
+
 def test_an_image_with_no_find_is_more_doubtful_than_one_with_sure_finds():
     empty, full = (model(scene((300, 300), discs)[0]) for discs in ([], [(99, 99, 15)]))
     assert (empty.count, full.count) == (0, 1)

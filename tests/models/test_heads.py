@@ -23,6 +23,16 @@ def test_one_peak_for_each_bump_over_the_threshold():
     assert heights == pytest.approx([0.9, 0.6])
 
 
+@pytest.mark.parametrize("left", range(10, 15))
+def test_close_peaks_both_get_a_prompt_wherever_they_lie(left):
+    y, x = np.mgrid[:20, :30]
+    bumps = [
+        h * np.exp(-((x - a) ** 2 + (y - 9) ** 2) / 2) for a, h in ((left, 0.8), (left + 3, 0.9))
+    ]
+    centres = np.maximum(*bumps).astype(np.float32)
+    assert prompts.PeakPrompts()(centres, centres, 28)[1] == pytest.approx([0.8, 0.9])
+
+
 def test_grid_centroids_partial_cells_and_limits(monkeypatch):
     foreground = np.zeros((20, 20), np.float32)  # 80 px: one whole cell of 64, and partial ones
     assert not len(prompts.GridPrompts(64)(foreground, foreground, 0)[0])

@@ -36,9 +36,9 @@ class PeakPrompts:
         smooth = cv2.GaussianBlur(centres, (3, 3), 0.7)
         highest = cv2.dilate(smooth, np.ones((2 * self.radius + 1,) * 2, np.uint8))
         rows, columns = np.nonzero((smooth >= highest) & (centres > self.threshold))
-        # Of equal neighbours on a plateau, one is enough.
+        # Of equal neighbours on a plateau, one is enough. Peaks of two heights are two objects.
         cells = np.stack([rows, columns]) // (2 * self.radius + 1)
-        first = np.unique(cells, axis=1, return_index=True)[1]
+        first = np.unique([*cells, smooth[rows, columns]], axis=1, return_index=True)[1]
         rows, columns = rows[first], columns[first]
         points = np.stack([columns, rows], 1) * STRIDE + (STRIDE - 1) / 2
         return points.astype(np.float32), centres[rows, columns]
