@@ -228,7 +228,7 @@ def test_a_left_and_a_right_class_are_not_mirrored(discs, tmp_path, second, mirr
 
 def test_a_fixed_side_already_undoes_another_resolution():
     framed = WorkingScale(side=224, frame=512)
-    assert framed.shape((1024, 1024), 0.5) == framed.shape((300, 200), 2) == (224, 224)
+    assert framed.shape((1024, 1024), 0.5) == framed.shape((256, 128), 3) == (224, 224)
     assert framed.shape((512, 512), 1.25) == (280, 280)
 
 
