@@ -23,7 +23,7 @@ _CANDIDATE, _LIKELY = 0.25, 0.5  # scores
 _MOST_PIXELS_AGAIN = 2e8  # a larger second look would take gigabytes that nobody asked for
 _OTHER_FRAME = 2.2  # beyond this ratio of sides, an image may be a resized copy of its kind
 _SAME_FRAME = 1.4  # beyond this one, objects of another size are not put down to chance
-_MANY = 10
+_FEW, _MANY = 3, 10
 
 
 @dataclass
@@ -118,14 +118,16 @@ class Finder:
         Other sides mean a wider or narrower view, or another resolution: see which finds more.
         """
         trained, areas = self.scale, self._likely(first)
-        if 1 / _OTHER_FRAME < framing < _OTHER_FRAME:
+        # Too few finds cannot lead a second look to the right scale.
+        ratio = _SAME_FRAME if len(areas) < _FEW else _OTHER_FRAME
+        if 1 / ratio < framing < ratio:
             return None
         # A look at a larger scale is dear, and needless if the first found many typical objects.
         if framing > 1 and len(areas) >= _MANY and typical_size(areas) > least * trained.size:
             return None
         other = self._look(image, framing)
         found = self._likely(other)
-        if len(found) < 3 or sum(found) <= 2 * sum(areas):
+        if len(found) < _FEW or sum(found) <= 2 * sum(areas):
             return None
         return other if trained.is_usual(typical_size(found) * framing) else None
 
@@ -135,7 +137,7 @@ class Finder:
         if np.prod(self.scale.shape(image.shape, scale)) > _MOST_PIXELS_AGAIN:
             return first
         second = self._look(image, scale)
-        if len(self._likely(first)) >= 3 and not self._likely(second):
+        if len(self._likely(first)) >= _FEW and not self._likely(second):
             return first
         sure = np.median([one.score for one in _likely_objects(second)] or [1])
         tiny = (0.4 * self.scale.size / scale) ** 2

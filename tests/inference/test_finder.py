@@ -97,6 +97,14 @@ def test_a_much_shrunken_image_is_recognised_by_its_frame():
     assert result.suggested_scale == pytest.approx(5, rel=0.15)
 
 
+def test_objects_that_the_first_look_misses_at_half_the_resolution_are_found():
+    image, _ = scene((250, 250), [(30 + 44 * x, 126, 4) for x in range(5)])
+    stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35))
+    trained = WorkingScale(size=14, smallest=13, largest=15, frame=500)
+    finder = Finder(Legend("objects", ("red", "blue")), trained, Tiling(), encode, stage)
+    assert [finder.segment(image, scale).count for scale in (1, None)] == [0, 5]
+
+
 def test_a_speck_counts_only_where_such_small_objects_were_labelled():
     image, masks = scene((400, 500), [(250, 330, 9)] + [(60 + 90 * x, 99, 20) for x in range(5)])
     assert_found_whole_and_once(model(image, speck_share=0.1), masks)
