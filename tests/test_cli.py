@@ -60,7 +60,7 @@ def test_regions_keep_the_values_of_their_masks(tiny_sam, tmp_path, values):
     for folder, pixels in ("masks", truth), ("images", colours[np.searchsorted(values, truth)]):
         (tmp_path / "data" / folder).mkdir(parents=True)
         cv2.imwrite(str(tmp_path / "data" / folder / "a.png"), pixels)
-    quick = "--cfg-options", "train_cfg.max_iters=80", "model.precision=float32"
+    quick = "--cfg-options", "train_cfg.max_iters=160", "model.precision=float32"
     work, out = tmp_path / "work", tmp_path / "out"
     assert run("train", tmp_path / "data", "--work-dir", work, "--weights", tiny_sam, *quick) == 0
     assert run("predict", work, tmp_path / "data" / "images", "--out", out) == 0

@@ -14,8 +14,8 @@ import numpy as np
 from sam_peft.errors import UserError
 from sam_peft.formats import shapes
 from sam_peft.formats.atomic import atomic_path
+from sam_peft.formats.decoding import image_header
 from sam_peft.formats.files import relative_link
-from sam_peft.formats.images import image_shape
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.pairing import ImageIndex
 from sam_peft.formats.records import Legend, Record
@@ -66,8 +66,14 @@ def _outline(annotation: dict[str, Any]) -> Any:
     return None if segmentation == [[]] else segmentation
 
 
+def _is_stored_size(image: Path, size: list[Any]) -> bool:
+    """Whether a photo that its EXIF tag turns a quarter has `size` before it is turned."""
+    shape, orientation = image_header(image)
+    return orientation > 4 and (size[1], size[0]) == shape
+
+
 def _stretched(annotation: dict[str, Any], height: int, width: int) -> dict[str, Any]:
-    """Polygons that span `height` x `width`, made to span `width` x `height`."""
+    """Label Studio shows a photo upright, and then scales its polygons to the stored size."""
     if not isinstance(polygons := _outline(annotation), list):
         return annotation
     zoom = height / width, width / height
@@ -109,8 +115,7 @@ def read_coco(source: Source, document: dict[str, Any], index: ImageIndex) -> No
         with source.checking(path):
             image = _find_image(entry, source, index)
             size, own = [entry.get("height"), entry.get("width")], by_image[image_id]
-            # It shows a turned photo upright, and then scales its outlines to the stored size.
-            if info.get("contributor") == "Label Studio" and size[::-1] == [*image_shape(image)]:
+            if info.get("contributor") == "Label Studio" and _is_stored_size(image, size):
                 size, own = size[::-1], [_stretched(one, *size) for one in own]
             sheet = source.sheet(image, path, *size)
             for annotation in sheet.within_limits(own):

@@ -236,6 +236,9 @@ def test_label_studios_outlines_on_a_turned_photo_are_shares_of_the_upright_one(
     text = coco(["a.jpg"], [0], (300, 400), shares * (400, 300), info=info)
     (tmp_path / "result.json").write_text(text)
     assert first(tmp_path).instances[0].mask.box == (30, 40, 90, 80)
+    save(tmp_path / "a.jpg", (400, 300))
+    with pytest.raises(UserError, match="labels are for 400 x 300"):
+        read_data(tmp_path)
 
 
 def test_vias_coco_has_unopened_images_and_an_object_for_each_attribute(tmp_path, save):
