@@ -9,8 +9,9 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/sam-peft demo $(ARGS)
 
+# The tests' tensors are too small to keep two threads busy, so each core gets a process.
 test: .venv/.tests-installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.tests-installed
 	$(BIN)/ruff check .

@@ -62,7 +62,7 @@ setup(
     extras_require={
         "analysis": ["scikit-learn"],
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
-        "test": ["build", "pytest", "scikit-image", "ruff", "mypy", "tensorboard"],
+        "test": ["build", "pytest", "pytest-xdist", "scikit-image", "ruff", "mypy", "tensorboard"],
     },
     entry_points={"console_scripts": ["sam-peft=sam_peft.cli:main"]},
     cmdclass={"build_py": BuildWithConfigs},

@@ -61,7 +61,8 @@ def test_a_path_an_array_and_a_pil_image_agree(model, discs):
     assert all(np.array_equal(result.scores, results[0].scores) for result in results)
 
 
-def test_tiles_side_by_side_give_the_result_of_tiles_in_turn(model, discs):
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_tiles_side_by_side_give_the_result_of_tiles_in_turn(model, discs, threads):
     finder, image = model.module.finder(), np.tile(read_image(discs / "test/test1.png"), (3, 3, 1))
     with torch.no_grad():
         results = [

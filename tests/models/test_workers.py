@@ -8,14 +8,6 @@ from sam_peft.models.sam.precision import INTEGERS, autocast
 from sam_peft.models.sam.workers import side_by_side
 
 
-@pytest.fixture
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield request.param
-    torch.set_num_threads(before)
-
-
 def threads_of_a_new_thread():
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(torch.get_num_threads).result()
