@@ -20,6 +20,10 @@ def box(x, y, width, height, label=0, score=1.0, shape=SHAPE):
     return Instance(Mask(np.ones((height, width), bool), x, y, shape), label, score)
 
 
+def row(count, label=0):
+    return [box(5 + 12 * index, 10, 8, 4 + index, label) for index in range(count)]
+
+
 def result_of(instances, legend=PODS, shape=SHAPE, **more):
     foreground = paint([each.mask for each in instances], [255] * len(instances), shape, np.uint8)
     return Result(legend, shape, list(instances), foreground, **more)

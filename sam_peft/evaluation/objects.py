@@ -64,5 +64,6 @@ def _at_half_overlap(iou: np.ndarray, true: int, found: int) -> dict[str, float]
     if true:
         figures["recall"] = right / true
     figures["F1"] = 2 * right / (true + found)
-    figures["matched_IoU"] = iou.sum(dtype=float) / max(right, 1)
+    if right:
+        figures["matched_IoU"] = iou.sum(dtype=float) / right
     return figures

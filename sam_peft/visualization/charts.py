@@ -47,7 +47,7 @@ def add_scatter(
 ) -> None:
     """A point for each image, linked to its place in the report. `fit` is slope and intercept."""
     with _chart(charts, f"Labelled {quantity}", f"Predicted {quantity}") as axes:
-        span = np.array([0, 1.06 * max(true.max(), found.max(), 1)])
+        span = np.array([0, 1.06 * (max(true.max(), found.max()) or 1)])
         axes.plot(span, span, color=FAINT, linestyle="--", label="perfect")
         if fit:
             slope, intercept = fit
@@ -58,7 +58,7 @@ def add_scatter(
         points.set_urls([f"#image-{index}" for index in range(len(true))])
         axes.set(xlim=span, ylim=span)
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator(6, integer=True))
+            axis.set_major_locator(MaxNLocator(6, integer=found.dtype.kind != "f"))
         axes.legend(loc="upper left")
 
 
@@ -66,8 +66,9 @@ def add_histogram(charts: list[Markup], quantity: str, values: np.ndarray) -> No
     """How many images have each value."""
     with _chart(charts, quantity, "Images") as axes:
         if values.dtype.kind == "f":
-            values = values.astype(float).round(3)  # rounding errors alone leave no room for bins
-            bins = np.histogram_bin_edges(values, 20)
+            values = values.astype(float).round(6)  # rounding errors alone leave no room for bins
+            span = None if np.ptp(values) > 1e-4 else (0, 1.02 * values.max() or 1)
+            bins = np.histogram_bin_edges(values, 20, span)
         else:
             step = np.ptp(values) // 20 + 1
             bins = np.arange(values.min(), values.max() + step + 1, step) - 0.5
@@ -92,4 +93,6 @@ def add_sizes(charts: list[Markup], quantity: str, found: np.ndarray, true: np.n
         axes.xaxis.set_major_locator(ticks)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
         axes.minorticks_off()
+        if low < 0.1 or high > 1000:  # long labels would run into each other
+            axes.figure.autofmt_xdate(bottom=0.25)
         axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -85,7 +85,8 @@ def test_figures_worked_out_by_hand():
 
 def test_finding_nothing_scores_zero():
     figures = score(ObjectMetric(), [(record_of([box(0, 0, 5, 5)]), result_of([]))])
-    assert len(figures) == 7 and set(figures.values()) == {0}
+    assert len(figures) == 6 and set(figures.values()) == {0}
+    assert "objects/matched_IoU" not in figures
 
 
 def test_regions_and_empty_images_give_no_figures():

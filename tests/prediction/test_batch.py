@@ -13,12 +13,8 @@ from sam_peft.errors import UserError
 from sam_peft.formats.folders import read_data
 from sam_peft.formats.records import Legend
 from sam_peft.prediction.batch import predict_images
-from tests.drawn_results import Threshold, box, photograph
+from tests.drawn_results import Threshold, box, photograph, row
 from tests.two_ranks import run_ranks
-
-
-def row(count):
-    return [box(5 + 12 * index, 10, 8, 4 + index) for index in range(count)]
 
 
 @pytest.fixture

@@ -3,11 +3,7 @@ import pytest
 from sam_peft.engine.training import headline
 from sam_peft.formats.labelme import write_labelme
 from sam_peft.prediction.evaluation import evaluate
-from tests.drawn_results import FRUIT, Threshold, box, photograph, record_of
-
-
-def row(count, label=0):
-    return [box(5 + 12 * index, 10, 8, 4 + index, label) for index in range(count)]
+from tests.drawn_results import FRUIT, Threshold, photograph, record_of, row
 
 
 def labelled(path, shown, true):

@@ -15,7 +15,7 @@ from sam_peft.formats.records import Legend
 from sam_peft.prediction.batch import predict_images
 from sam_peft.visualization import panel
 from sam_peft.visualization.report import Report, write_report
-from tests.drawn_results import PODS, Threshold, box, photograph, record_of, result_of
+from tests.drawn_results import FRUIT, PODS, Threshold, box, photograph, record_of, result_of, row
 
 PROBE = """<script>
 const all = (selector) => [...document.querySelectorAll(selector)];
@@ -106,6 +106,32 @@ def test_region_errors_are_marked_outside_ignored_pixels(tmp_path, browse):
         "rows": [["a.png", "50.0", "40.0", "20.0", "10.0"]],
         "marks": [[[32, 0, 48, 120]], [[0, 0, 32, 120]], [[80, 0, 16, 120]]],
     }
+
+
+def test_small_regions_do_not_read_as_zero(tmp_path):
+    legend, truth = Legend("regions", ("lesion",), (255,)), [box(0, 0, 2, 2)]
+    pair = record_of(truth, path=photograph(tmp_path / "a.png", truth)), result_of([], legend)
+    score_results([pair], legend, tmp_path / "out", title="Test score")
+    assert ">0.021</td>" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_classes_keep_their_fit_where_every_image_has_the_same_total(tmp_path):
+    pairs = []
+    for ripe in range(1, 5):
+        fruit = row(ripe) + row(5, label=1)[ripe:]
+        path = photograph(tmp_path / f"{ripe}.png", fruit)
+        pairs.append((record_of(fruit, path=path), result_of(fruit, FRUIT)))
+    metrics = score_results(pairs, FRUIT, tmp_path / "out", title="Test score")
+    assert "count/slope" not in metrics
+    assert "<th>slope</th>" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+def test_an_object_inside_another_lies_on_top(tmp_path, browse):
+    found = [box(20, 20, 6, 6, score=0.9), box(10, 10, 60, 40, score=0.8)]
+    pair = record_of(found, path=photograph(tmp_path / "a.png", found)), result_of(found)
+    score_results([pair], PODS, tmp_path / "out", title="Test score")
+    seen = browse(tmp_path / "out" / "report.html", 'seen.drawn = boxes("correct");')
+    assert seen["drawn"] == [[10, 10, 60, 40], [20, 20, 6, 6]]
 
 
 @pytest.mark.parametrize("images", [1, 2])

@@ -37,7 +37,8 @@ function describe(layer, id, label, score, area) {
 function drawLayer(layer, shapes) {
   const group = document.createElementNS(stage.namespaceURI, "g");
   group.classList.add(layer);
-  for (const [id, label, score, area, ...rims] of shapes) {
+  // Small shapes lie on top, so that one inside another can be pointed at.
+  for (const [id, label, score, area, ...rims] of shapes.sort((a, b) => b[3] - a[3])) {
     const path = document.createElementNS(stage.namespaceURI, "path");
     const steps = rims.map(([x, y, ...rest]) => `M${x} ${y}l${rest.join(" ") || "0 0"}z`);
     path.setAttribute("d", steps.join(""));
