@@ -84,7 +84,7 @@ def encoder() -> Rows:
         yield row("ours, compiled", lambda: ours(pixels)[-1])
 
 
-def train(name: str, graphs: bool = True) -> float:
+def train(name: str, graphs: bool = False) -> float:
     options = "--work-dir", WORK / name, "--overwrite", "--weights", weights()
     settings = "--cfg-options", f"model.cuda_graphs={graphs}"
     return command("-m", "sam_peft", "train", DATA / name / "train", *options, *settings).seconds
@@ -92,7 +92,7 @@ def train(name: str, graphs: bool = True) -> float:
 
 def training() -> Rows:
     yield "`sam-peft train`, panicles", train("panicles"), ""
-    yield "`sam-peft train`, panicles, without graphs", train("panicles", False), ""
+    yield "`sam-peft train`, panicles, with graphs", train("panicles", True), ""
 
 
 def predicting() -> Rows:
@@ -103,8 +103,6 @@ def predicting() -> Rows:
     cut, large = scan[:900, :900].copy(), np.tile(scan, (4, 4, 1))
     yield "`model(image)`, 900 px", each(lambda: model(cut)), f"{model(cut).count} found"
     yield "`model(image)`, 22.5 MP", each(lambda: model(large), 1), f"{model(large).count} found"
-    model.module.cuda_graphs = False
-    yield "`model(image)`, 900 px, without graphs", each(lambda: model(cut)), ""
 
     (WORK / "cuts").mkdir(exist_ok=True)
     for index in range(_COPIES):
@@ -115,6 +113,8 @@ def predicting() -> Rows:
         predict = "-m", "sam_peft", "predict", WORK / "seeds", WORK / "cuts", "--out", out
         seconds = command(*launcher, *predict).seconds
         yield f"`sam-peft predict`, each of {_COPIES}, {name}", seconds / _COPIES, ""
+    model.module.cuda_graphs = True
+    yield "`model(image)`, 900 px, with graphs", each(lambda: model(cut)), ""
 
 
 GROUPS = {group.__name__: group for group in (training, predicting, encoder)}

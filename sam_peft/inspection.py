@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from sam_peft.errors import UserError
-from sam_peft.formats.coco import is_generated, write_coco
+from sam_peft.formats.coco import write_coco
 from sam_peft.formats.files import unique_stems
 from sam_peft.formats.folders import refuse, survey
 from sam_peft.formats.images import read_image
+from sam_peft.formats.ledger import Ledger
 from sam_peft.formats.records import Data, Legend, Record, Task
 from sam_peft.plural import counted
 from sam_peft.visualization.overlay import write_overlay
@@ -52,18 +53,34 @@ def describe(data: Data) -> str:
 
 
 def _check_out(out: Path, inputs: list[Path], records: list[Record]) -> None:
-    """Only what an earlier `inspect` wrote may be replaced, and never while it is the input."""
     target, overlays = out / "annotations.json", (out / "overlays").resolve()
     if out.exists() and not out.is_dir():
         raise UserError(f"{out}: --out must be a folder")
     is_input = any(path.resolve() in (out.resolve(), target.resolve()) for path in inputs)
     if is_input or any(record.path.resolve().is_relative_to(overlays) for record in records):
         raise UserError(f"{out}: this folder holds the input; give --out a folder of its own")
-    ours = target.is_file() and is_generated(target) and not (out / "counts.csv").exists()
-    if not ours and (target.exists() or any(overlays.glob("*"))):
-        raise UserError(
-            f"{out}: its annotations or overlays would be lost; give --out a new folder"
-        )
+
+
+def _write(out: Path, legend: Legend, records: list[Record]) -> list[str]:
+    """Replace what an earlier `inspect` wrote, if nobody edited it. Gives unreadable images."""
+    ledger, target = Ledger(out, "inspection"), out / "annotations.json"
+    stems = unique_stems([record.name for record in records])
+    overlays = [out / "overlays" / f"{stem}.jpg" for stem in stems]
+    ledger.check([target, *overlays])
+    for earlier in list(filter(ledger.is_ours, (out / "overlays").rglob("*.jpg"))):
+        earlier.unlink()
+    with ledger.writing(target) as draft:
+        write_coco(draft, legend, records)
+    problems = []
+    for record, path in zip(records, overlays, strict=True):
+        try:
+            image = read_image(record.path)
+        except UserError as error:
+            problems.append(str(error))
+            continue
+        with ledger.writing(path) as draft:
+            write_overlay(draft, image, record, legend)
+    return problems
 
 
 def inspect(
@@ -87,12 +104,6 @@ def inspect(
     if out is not None and read.legend.classes:
         out = Path(out)
         _check_out(out, [Path(data), *found.inputs], records)
-        write_coco(out / "annotations.json", read.legend, records)
-        for record, stem in zip(records, unique_stems([r.name for r in records]), strict=True):
-            path = out / "overlays" / f"{stem}.jpg"
-            try:
-                write_overlay(path, read_image(record.path), record, read.legend)
-            except UserError as error:
-                problems.append(str(error))
+        problems += _write(out, read.legend, records)
         print(f"Wrote {out / 'annotations.json'} and {out / 'overlays'}")
     refuse(problems)

@@ -68,6 +68,13 @@ def test_a_method_has_the_adapters_of_its_name(method):
             assert adapters.vpt.get("blocks") == ([0] if method.endswith("_s") else None)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_rates_are_scaled_from_a_configs_own_batch(name):
+    config = load_config(name, Options(auto_scale_lr=True))
+    batch = config.train_dataloader.batch_size
+    assert config.auto_scale_lr == {"enable": True, "base_batch_size": batch}
+
+
 def test_the_published_schedule_is_pytorchs_warm_up_and_cosine():
     config = load_config("paper/dsga_lora", Options())
     ours, stock = (torch.optim.SGD([torch.zeros(1)], 1e-3) for _ in range(2))

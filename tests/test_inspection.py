@@ -48,11 +48,28 @@ def test_never_writes_over_an_input_or_another_file(data, tmp_path):
     inspect(data, tmp_path / "first")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/annotations.json").write_text("{}")
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*")}
     for source, out in [(data, data), (data, "mine"), ("first/annotations.json", "first")]:
         with pytest.raises(UserError, match="--out"):
             inspect(tmp_path / source, tmp_path / out, task="regions")
-    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*")}
+
+
+def test_a_second_run_drops_its_outdated_overlays_and_keeps_edits(data, tmp_path):
+    out = tmp_path / "seen"
+    inspect(data, out)
+    (out / "overlays/test/mine.jpg").write_text("mine")
+    (data / "test/a.json").write_text((data / "test/a.json").read_text().replace("a.png", "b.png"))
+    for suffix in ".json", ".png":
+        (data / f"test/a{suffix}").rename(data / f"test/b{suffix}")
+    inspect(data, out)
+    assert sorted(path.name for path in out.glob("overlays/test/*")) == ["b.jpg", "mine.jpg"]
+    edited = (out / "annotations.json").read_text().replace("[b]pod", "pod")
+    (out / "annotations.json").write_text(edited)
+    with pytest.raises(UserError, match="has been edited"):
+        inspect(data, out)
+    assert (out / "annotations.json").read_text() == edited
+    assert (out / "overlays/test/b.jpg").exists()
 
 
 def test_loads_no_model_library(data, tmp_path):

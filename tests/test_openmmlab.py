@@ -2,13 +2,16 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+import torch
 from mmengine.registry import DefaultScope
 from pycocotools import mask as coco_mask
 
@@ -115,6 +118,31 @@ def test_their_metrics_agree_with_ours(adapter, discs, tmp_path):
         right += np.array([(truth & found).sum(), (~truth & ~found).sum()])
         either += np.array([(truth | found).sum(), (~truth | ~found).sum()])
     assert got["seg/mIoU"] == pytest.approx(100 * np.mean(right / either), abs=0.01)
+
+
+def test_our_test_keeps_a_given_threshold_and_leaves_out_copies(adapter, discs, tmp_path):
+    data = shutil.copytree(discs, tmp_path / "data")
+    shutil.copy(data / "train/train0.png", data / "test/test0.png")
+    strict = Options(tmp_path, data, cfg_options={"model.score_threshold": 1.0, "quiet": True})
+    got = run_test(CONFIG, adapter, strict)
+    assert (got["count/true"], got["count/found"]) == (6 + 7, 0)
+
+
+@pytest.mark.parametrize(
+    ("classes", "fits"),
+    [
+        (("Grass", "earth", "water"), True),
+        (("water", "soil", "grass"), False),
+        (("grass", "soil"), False),
+    ],
+)
+def test_a_mixed_model_is_scored_only_on_its_own_classes(fields, tmp_path, classes, fits):
+    meta = {"dataset_meta": {"classes": classes}}
+    torch.save({"state_dict": {}, "meta": meta}, tmp_path / "unet.pth")
+    small = {"model.test_cfg.mode": "whole", "test_dataloader.dataset.pipeline.1.scale": (32, 32)}
+    options = Options(tmp_path, fields, cfg_options=small | {"quiet": True})
+    with nullcontext() if fits else pytest.raises(UserError, match="in the same order"):
+        assert "mIoU" in run_test("mixed/unet_combined_loss", tmp_path / "unet.pth", options)
 
 
 def short_run(tiny_sam, discs):

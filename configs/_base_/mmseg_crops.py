@@ -30,6 +30,7 @@ train_dataloader = dict(
         ],
     ),
 )
+auto_scale_lr = dict(base_batch_size=2)
 test_pipeline = [
     dict(type="sam_peft.LoadImage"),
     dict(type="Resize", scale=(448, 448)),

@@ -8,4 +8,5 @@ optim_wrapper = dict(
     ),
     clip_grad=dict(max_norm=1.0),
 )
+auto_scale_lr = dict(base_batch_size=1)
 param_scheduler = dict(type="WarmCosine", by_epoch=False)

@@ -10,4 +10,5 @@ train_dataloader = dict(
 )
 test_dataloader = dict(dataset=dict(data_root="data/isic", all_queries=True))
 train_cfg = dict(max_iters=20000)
+auto_scale_lr = dict(base_batch_size=4)
 optim_wrapper = dict(optimizer=dict(lr=1e-3))

@@ -67,6 +67,7 @@ train_dataloader = dict(
         ],
     ),
 )
+auto_scale_lr = dict(base_batch_size=1)
 test_pipeline = [
     dict(type="LoadImageFromFile", _scope_="sam_peft"),
     dict(type="Resize", scale=(448, 448)),

@@ -35,6 +35,7 @@ optim_wrapper = dict(
     optimizer=dict(type="AdamW", lr=1.5e-4, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-4),
     paramwise_cfg=dict(lora=1e-3, vpt=1e-3, decoder=3e-4, kernels=3e-4),
 )
+auto_scale_lr = dict(base_batch_size=2)
 param_scheduler = dict(type="WarmCosine", by_epoch=True, warmup=0.1, start_factor=1e-4, floor=1e-6)
 default_hooks = dict(checkpoint=dict(by_epoch=True, interval=1), logger=dict(interval=1))
 log_processor = dict(by_epoch=True)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from mmseg.structures import SegDataSample
 
-from sam_peft.datasets.few_shot import FewShotDataset
+from sam_peft.datasets.few_shot import FewShotDataset, check_shots
 from sam_peft.errors import UserError
 from sam_peft.formats.folders import align
 from sam_peft.formats.images import read_image
@@ -24,6 +24,7 @@ _FAIR_SHARE = 0.05  # a good example has at least this share of both the class a
 _MOST_SUPPORT_IMAGES = 20
 _MOST_BANKED_IMAGES = 256
 _MOST_EMPTY = 0.5  # the share of queries from images with nothing labelled
+_LEAST_BANKED = 0.25  # of an even share of the bank, for a class that few images show
 _WINDOW = 16  # the episodes over which the threshold of difference runs
 
 
@@ -72,13 +73,13 @@ def class_shares(records: Sequence[Record], classes: int) -> np.ndarray:
 
 
 def choose_supports(shares: np.ndarray, shots: int, seed: int) -> list[list[int]]:
-    """Up to `shots` images that show each class, by the seed, fair examples first."""
+    """Up to `shots` images that show each class, by the seed, fair ones first, full ones last."""
     rng, chosen = np.random.default_rng(seed), []
     for own in shares:
         order = rng.permutation(len(own))
         order = order[own[order] > 0]
         poor = np.minimum(own[order], 1 - own[order]) < _FAIR_SHARE
-        chosen.append(order[np.argsort(poor, kind="stable")][:shots].tolist())
+        chosen.append(order[np.lexsort((poor, own[order] >= 1))][:shots].tolist())
     return chosen
 
 
@@ -138,8 +139,7 @@ class EpisodeDataset(FewShotDataset):
 
     def _keep_shots(self, shots: int, held_out: Sequence[str]) -> None:
         records = self.data.splits[self.split]
-        if not 1 <= shots <= len(records):
-            raise UserError(f"--shots {shots}: there are {len(records)} labelled training images.")
+        check_shots(shots, records)
         chosen = choose_supports(class_shares(records, len(self.legend.classes)), shots, self.seed)
         self.supports = [{records[index].name for index in own} for own in chosen]
         names = set().union(*self.supports) - set(held_out)
@@ -201,10 +201,10 @@ class EpisodeDataset(FewShotDataset):
 
     def _draw(self, label: int, rng: np.random.Generator) -> View:
         """A view that shows the class, if a few tries find one."""
+        images, least = self.showing[label], _LEAST_BANKED * (self.views or 0) / len(self._labels)
+        variants = max(self._variants, int(least / len(images)))
         for _ in range(8):
-            view = self._view(
-                int(rng.choice(self.showing[label])), int(rng.integers(self._variants))
-            )
+            view = self._view(int(rng.choice(images)), int(rng.integers(variants)))
             if any(instance.label == label for instance in view.record.instances):
                 break
         return view

@@ -16,6 +16,7 @@ from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import Dataset, Sampler
 
 from sam_peft.datasets.annotations import class_meta
+from sam_peft.datasets.crops import RandomCrop
 from sam_peft.datasets.packing import PackImage
 from sam_peft.datasets.sample import draw_sample
 from sam_peft.datasets.scale import WorkingScale, measure_scale
@@ -33,7 +34,6 @@ from sam_peft.registry import DATA_SAMPLERS, DATASETS, TRANSFORMS
 _MOST_EXAMPLES, _EXAMPLE_OBJECTS = 10, 100
 _EXAMPLE_PIXELS = 8e6, 24e6  # at the working scale: in any case, and to reach that many objects
 _APART = 0.1  # of an image's width, between the middles of two classes
-_ZOOM_RANGE = 2.7  # the largest over the smallest enlargement of a training crop
 SYNTHETIC_NOTE = "The training images are a synthetic sample of drawn pods, not photographs."
 
 
@@ -66,6 +66,11 @@ def unseen(
     return new, [f"Left out of the held-out score as copies of {kind} images: {which}."]
 
 
+def check_shots(shots: int, records: Sequence[Record]) -> None:
+    if not 1 <= shots <= len(records):
+        raise UserError(f"--shots {shots}: there are {len(records)} labelled training images.")
+
+
 def choose_shots(records: Sequence[Record], shots: int | None, seed: int) -> list[Record]:
     """`shots` images, chosen by the seed. A smaller choice is part of every larger one.
 
@@ -73,8 +78,7 @@ def choose_shots(records: Sequence[Record], shots: int | None, seed: int) -> lis
     """
     if shots is None:
         return list(records)
-    if not 1 <= shots <= len(records):
-        raise UserError(f"--shots {shots}: there are {len(records)} labelled training images.")
+    check_shots(shots, records)
     shown: set[int] = set()
     first: list[int] = []
     rest: list[int] = []
@@ -179,10 +183,10 @@ class FewShotDataset(Dataset):
         scored = any(isinstance(step, PackImage) for step in self.pipeline.transforms)
         if scored or not self._scale.get("small_size") or not (close := self.scale.close_classes):
             return [self]
-        views = []
+        views, (least, most) = [], RandomCrop.zoom
         for near, scale in (False, self.scale), (True, self.scale.at_closer()):
             view = copy.copy(self)
-            if self.scale.closer > _ZOOM_RANGE:
+            if self.scale.closer > most / least:
                 view.records = [
                     replace(r, instances=[i for i in r.instances if (i.label in close) == near])
                     for r in self.records

@@ -1,15 +1,27 @@
 """MMEngine's test loop, on a checkpoint or an adapter file."""
 
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
 
-from sam_peft.datasets.few_shot import SYNTHETIC_NOTE
-from sam_peft.engine.adapter_file import read_adapter
-from sam_peft.engine.configs import Options, is_ours, load_config, own_datasets, resolve_weights
+from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, FewShotDataset, unseen
+from sam_peft.engine.adapter_file import FILE_NAME, read_adapter
+from sam_peft.engine.configs import (
+    Options,
+    building,
+    is_ours,
+    load_config,
+    own_datasets,
+    resolve_weights,
+)
 from sam_peft.engine.flags import (
     Outputs,
     draw_predictions,
@@ -20,8 +32,57 @@ from sam_peft.engine.flags import (
 from sam_peft.engine.runner import build_runner
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED, write_metrics
+from sam_peft.formats.files import fold
+from sam_peft.formats.records import Record
+from sam_peft.registry import DATASETS
 
+log = logging.getLogger(__name__)
 PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
+
+
+def fair_records(
+    dataset: FewShotDataset, support: Sequence[Record] = ()
+) -> tuple[list[Record], list[str]]:
+    """The images to score, without copies of those that the model saw; and notes for the report."""
+    records, notes = dataset.records, []
+    training = dataset.data.splits.get("train") if dataset.split != "train" else None
+    for kind, shown in ("support", support), ("training", training):
+        if not shown:
+            continue
+        new, left_out = unseen(records, shown, kind)
+        records = new or records
+        flattered = (
+            f"All are copies of {kind} images: if the model saw them, its score is too high."
+        )
+        notes += left_out if new else [flattered]
+    for note in notes:
+        log.warning(note)
+    return records, notes + [PERHAPS_SEEN] * (dataset.split == "train")
+
+
+class _OwnThreshold(Hook):
+    """Keeps a score threshold from the command line, which the checkpoint's would replace."""
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        checkpoint["state_dict"]["score_threshold"] = torch.tensor(float(self.threshold))
+
+
+class _SameClasses(Hook):
+    """Another library's model knows its classes by number, so the folder must number them alike."""
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: Mapping) -> None:
+        trained = checkpoint.get("meta", {}).get("dataset_meta", {}).get("classes")
+        labelled = runner.test_dataloader.dataset.metainfo["classes"]
+        theirs, ours = list(map(fold, trained or labelled)), list(map(fold, labelled))
+        moved = any(theirs.index(name) != ours.index(name) for name in set(theirs) & set(ours))
+        if moved or len(theirs) != len(ours):
+            raise UserError(
+                f"The checkpoint's classes are {', '.join(trained)}, but the data's are "
+                f"{', '.join(labelled)}. Label it with the same classes, in the same order."
+            )
 
 
 def run_test(
@@ -43,6 +104,8 @@ def run_test(
         config.merge_from_dict(own)
         if options.weights:
             config.model.backbone.weights = resolve_weights(options.weights)
+    elif ours and config.model.get("threshold_range") and config.model.legend.task == "objects":
+        log.warning("A checkpoint's score threshold is not yet calibrated. %s has it.", FILE_NAME)
     dataset = dict(own_datasets(config)).get("test")
     reported = None
     if ours and dataset is not None:
@@ -54,7 +117,12 @@ def run_test(
         draw_predictions(config, outputs)
     if tta:
         use_tta(config)
-    metrics = build_runner(config).test()
+    runner = build_runner(config)
+    if ours and "model.score_threshold" in options.cfg_options:
+        runner.register_hook(_OwnThreshold(config.model.score_threshold))
+    if not ours and dataset is not None:
+        runner.register_hook(_SameClasses())
+    metrics = runner.test()
     if reported and is_main_process():  # the config's other metrics join the report's own
         write_metrics(reported, metrics)
     return metrics
@@ -62,11 +130,17 @@ def run_test(
 
 def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> Path:
     """Put the metric that writes the report in the place of those it holds. Returns its folder."""
-    dataset["legend"] = config.model.legend
+    dataset["legend"], notes = config.model.legend, [PERHAPS_SEEN]
+    if str(dataset["type"]).removeprefix("sam_peft.") == FewShotDataset.__name__:
+        with building(config):
+            whole = DATASETS.build({**dataset, "pipeline": ()})
+        records, notes = fair_records(whole)
+        copies = {record.name for record in whole.records} - {record.name for record in records}
+        dataset["held_out"] = [*dataset.get("held_out", ()), *sorted(copies)]
     report: dict[str, Any] = {
         "type": "sam_peft.ReportMetric",
         "title": "Score",
-        "notes": [PERHAPS_SEEN] if dataset.get("data_root") else [SYNTHETIC_NOTE],
+        "notes": notes if dataset.get("data_root") else [SYNTHETIC_NOTE],
         "out_dir": str(Path(config.work_dir, "test")),
     }
     held, others = {metric.__name__ for metric in REPORTED}, []

@@ -25,6 +25,7 @@ from sam_peft.evaluation.regions import RegionMetric, class_maps
 from sam_peft.formats.atomic import write_text
 from sam_peft.formats.coco import write_coco
 from sam_peft.formats.images import read_image
+from sam_peft.formats.ledger import Ledger
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend, Record
 from sam_peft.inference.advice import scale_advice
@@ -93,12 +94,11 @@ class ReportMetric(BaseMetric):
     ) -> None:
         super().__init__()
         self.out_dir, self.title, self.notes = Path(out_dir), title, notes
-        self.show_dir, self.out_file = show_dir, out_file
+        self.show_dir, self.out_file = show_dir, Path(out_file) if out_file else None
         self.episodes = None if episodes is None else EpisodeMetric(**episodes)
         self.spool = self.out_dir / ".partial-report"
-        earlier = Path(out_file).read_bytes() if out_file and Path(out_file).exists() else b""
-        if earlier and b'"sam_peft"' not in earlier:
-            raise UserError(f"{out_file} is not from a prediction and would be lost.")
+        if self.out_file:
+            Ledger(self.out_file.parent, "test").check([self.out_file])
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -120,7 +120,8 @@ class ReportMetric(BaseMetric):
         if not results:
             return {}
         if self.out_file:
-            write_coco(self.out_file, results[0].legend, map(_found_record, results))
+            with Ledger(self.out_file.parent, "test").writing(self.out_file) as draft:
+                write_coco(draft, results[0].legend, map(_found_record, results))
         return _conclude(results, results[0].legend, self.out_dir, self.title, self.notes)
 
     def evaluate(self, size: int) -> dict[str, float]:

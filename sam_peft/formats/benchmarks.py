@@ -185,6 +185,7 @@ def prepare(
     order = np.random.default_rng(seed).permutation(len(benchmark.scenes))
     shown: Counter[int] = Counter()
     written: Counter[str] = Counter()
+    out = out.resolve()  # a link is filled, not replaced
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out.parent) as temporary:
         folder = Path(temporary, "set")

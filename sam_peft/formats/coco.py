@@ -26,13 +26,6 @@ def is_coco(document: Any) -> bool:
     return isinstance(document, dict) and "images" in document and "annotations" in document
 
 
-def is_generated(path: Path) -> bool:
-    """Whether `write_coco` wrote this file, and no tool has saved it since."""
-    opening = b'{"info": {"sam_peft":'
-    with path.open("rb") as file:
-        return file.read(len(opening)) == opening
-
-
 def _is_crowd(annotation: dict[str, Any]) -> bool:
     return bool(int(annotation.get("iscrowd") or 0))
 
@@ -115,16 +108,16 @@ def read_coco(source: Source, document: dict[str, Any], index: ImageIndex) -> No
         with source.checking(path):
             image = _find_image(entry, source, index)
             size, own = [entry.get("height"), entry.get("width")], by_image[image_id]
-            if info.get("contributor") == "Label Studio" and _is_stored_size(image, size):
-                size, own = size[::-1], [_stretched(one, *size) for one in own]
-            sheet = source.sheet(image, path, *size)
+            stretch = info.get("contributor") == "Label Studio" and _is_stored_size(image, size)
+            sheet = source.sheet(image, path, *(size[::-1] if stretch else size))
             for annotation in sheet.within_limits(own):
                 with source.checking(f"{path}: annotation {annotation.get('id')} of {image.name}"):
                     category = str(annotation.get("category_id"))
                     if names and category not in names:
                         raise UserError(f"its category {category} is not listed")
                     ignored = _is_crowd(annotation) and not brushed
-                    _add(sheet, annotation, IGNORE if ignored else names.get(category, ""))
+                    drawn = _stretched(annotation, *size) if stretch else annotation
+                    _add(sheet, drawn, IGNORE if ignored else names.get(category, ""))
                     if not (ignored or _outline(annotation) or annotation.get("keypoints")):
                         boxes.append(image)
     source.refuse_only_boxes(boxes)

@@ -235,6 +235,8 @@ def _is_result(source: Source, root: Path) -> bool:
 def _fill_blanks(sources: list[Source]) -> None:
     """An image that one tool only lists, and that is labelled elsewhere, has that one labelling."""
     blank = {sheet for source in sources for sheet in source.blank}
+    if not blank:
+        return
     labelled = defaultdict(list)
     for source in sources:
         for sheet in set(source.sheets) - blank:

@@ -92,6 +92,10 @@ def _find_image(source: Source, file: Path, document: dict[str, Any], index: Ima
     return file
 
 
+def _predicts_other(shape: dict[str, Any], label: str) -> bool:
+    return bool(shape.get("score")) and fold(shape["label"]) != fold(label)
+
+
 def read_labelme(source: Source, file: Path, document: dict[str, Any], index: ImageIndex) -> None:
     """Shapes of one label and `group_id` are one object. `_background_` erases earlier shapes.
 
@@ -110,9 +114,10 @@ def read_labelme(source: Source, file: Path, document: dict[str, Any], index: Im
             mask, label, group = _mask(shape, sheet.frame), shape["label"], shape.get("group_id")
             box_pixels += mask.crop.size
             eraser = is_background(label) and label.startswith("_")
-            if eraser or (source.legend and "sam_peft" in document and not shape.get("score")):
+            mending = source.legend and "sam_peft" in document and not shape.get("score")
+            if eraser or mending:
                 for first, masks in objects.values():
-                    if eraser or (first.get("score") and fold(first["label"]) != fold(label)):
+                    if eraser or _predicts_other(first, label):
                         masks[:] = [shapes.without(earlier, mask) for earlier in masks]
             if not eraser:
                 key = number if group in (None, "") else (fold(label), group)

@@ -22,6 +22,7 @@ from sam_peft.formats.atomic import write_text
 from sam_peft.formats.coco import write_coco
 from sam_peft.formats.images import gather_images
 from sam_peft.formats.labelme import write_labelme
+from sam_peft.formats.ledger import STATE, Ledger, key_of
 from sam_peft.formats.mask_images import write_mask_image
 from sam_peft.formats.records import Legend, Record
 from sam_peft.inference.packing import pack, unpack
@@ -29,7 +30,6 @@ from sam_peft.inference.result import Result
 from sam_peft.inference.tables import write_csv
 from sam_peft.inference.traits import COLUMNS, count_by_class, in_units, measure
 from sam_peft.prediction.jobs import Job, Origin, make_jobs
-from sam_peft.prediction.ledger import Ledger, key_of
 from sam_peft.visualization.overlay import write_overlay
 from sam_peft.visualization.panel import Panel, areas_by_class
 from sam_peft.visualization.report import Report, write_report
@@ -42,9 +42,9 @@ class OutputFolder:
     def __init__(self, root: Path, legend: Legend, labelme: bool) -> None:
         self.root, self.legend = root, legend
         self.kinds = [kind for kind in SUFFIXES if labelme or kind != "labelme"]
-        self.state = root / ".sam_peft"
+        self.state = root / STATE
         self.entries = self.state / "images"
-        self.ledger = Ledger(root, self.state / "written")
+        self.ledger = Ledger(root, "written")
 
     def _file(self, job: Job | Origin, kind: str) -> Path:
         return self.root / kind / f"{job.stem}{SUFFIXES[kind]}"

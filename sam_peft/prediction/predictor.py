@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,16 +88,22 @@ class Predictor:
         check_scale(scale)
         identity, notes, working = self._as_trained
         shown = _read_support(folder, self.module.tiling.size)
+        for note in shown.data.notes:
+            log.info("Support: %s", note)
         shape = shown.records[0].shape
         octaves = np.log2(shown.scale.zoom(shape) / working.zoom(shape)).mean()
         if scale is None and abs(octaves) > _SCALE_OCTAVES:
-            working = shown.scale
+            working = replace(shown.scale, side=0)  # a query may be far larger than a support
             log.info("The support is far from the trained working scale, so its own is used.")
         self.module.use_support(shown.support_images(), shown.legend, working, scale)
         self.levels = shown.levels
         self.legend, names = shown.legend, set().union(*shown.supports)
         self.support_records = [record for record in shown.records if record.name in names]
         self.notes = [*notes, f"The classes are those of the support set {Path(folder).name}."]
+        for name, images in zip(self.legend.classes, shown.showing, strict=True):
+            if not len(images):
+                self.notes.append(f"No support image shows {name}, so it is never found.")
+                log.warning("%s", self.notes[-1])
         both = json.dumps([identity, asdict(self.legend), contents(shown), scale and float(scale)])
         self.identity = hashlib.sha256(both.encode()).hexdigest()
 

@@ -25,7 +25,7 @@ def test_each_class_gets_its_shots_and_fair_examples_come_first():
     shares = np.array([[0.5, 0, 0.01, 0.3, 1], [0, 0.2, 0, 0, 0]])
     for seed in range(5):
         first, second = choose_supports(shares, 3, seed)
-        assert set(first[:2]) == {0, 3} and first[2] in (2, 4) and second == [1]
+        assert set(first[:2]) == {0, 3} and first[2] == 2 and second == [1]
 
 
 def test_shots_bound_the_images_that_training_sees(fields):
@@ -50,6 +50,21 @@ def test_empty_images_are_queries_and_never_support(tmp_path, images, kept):
     drawn = [dataset[0, seed]["data_samples"].episode for seed in range(100)]
     assert 12 < sum(episode.query.record.name in empty for episode in drawn) < 38
     assert not empty & {view.record.name for one in drawn for view in one.supports[0]}
+
+
+def test_a_class_that_one_image_of_many_shows_is_in_its_support_views(tmp_path):
+    for index in range(40):
+        mask = np.zeros((200, 200), np.uint8)
+        mask[:100, :100], mask[180:, 180:] = 1, 2 * (index == 0)
+        cv2.imwrite(str(tmp_path / f"{index}.png"), mask * 90 + index)
+        cv2.imwrite(str(tmp_path / f"{index}_mask.png"), mask)
+    (tmp_path / "classes.txt").write_text("background\ncommon\nrare\n")
+    crop = [{"type": "RandomCrop", "size": 32}]
+    for seed in range(4):
+        folder = {"data_root": tmp_path, "task": "regions", "scale": {"crop": 32}, "seed": seed}
+        dataset = EpisodeDataset(views=79, pipeline=crop, **folder)
+        views = dataset[0, 0]["data_samples"].episode.supports[1]
+        assert any(one.label == 1 for view in views for one in view.record.instances)
 
 
 def test_left_out_classes_become_background(fields):

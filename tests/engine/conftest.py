@@ -3,7 +3,6 @@ from unittest.mock import patch
 from uuid import uuid4
 
 import pytest
-import torch
 from mmengine.hooks import Hook
 from safetensors.torch import load_file
 
@@ -86,16 +85,6 @@ def finished(fit, tmp_path_factory):
 @pytest.fixture(scope="session")
 def unbroken(finished):
     return {k: v.clone() for k, v in load_file(finished / "adapter.safetensors").items()}
-
-
-@pytest.fixture(scope="session")
-def tiny_resnet(tmp_path_factory):
-    from torchvision.models.resnet import BasicBlock, ResNet
-
-    torch.manual_seed(0)
-    path = tmp_path_factory.mktemp("resnet") / "resnet.pth"
-    torch.save(ResNet(BasicBlock, [1, 1, 1, 1]).state_dict(), path)
-    return str(path)
 
 
 @pytest.fixture(scope="session")

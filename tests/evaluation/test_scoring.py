@@ -54,6 +54,16 @@ def test_images_and_labels_are_not_overwritten(tmp_path):
         score(ReportMetric(tmp_path, show_dir=tmp_path), list(make_pairs(tmp_path)))
 
 
+def test_written_predictions_are_replaced_unless_mended(tmp_path):
+    pairs, found = list(make_pairs(tmp_path)), tmp_path / "out/found.json"
+    for some in pairs, pairs[:1]:
+        score(ReportMetric(tmp_path / "out", out_file=found), some)
+        assert len(COCO(found).imgs) == len(some)
+    found.write_text(found.read_text().replace("pod", "seed"))
+    with pytest.raises(UserError, match="has been edited"):
+        ReportMetric(tmp_path / "out", out_file=found)
+
+
 RANK = """
 import json, pickle, sys
 from pathlib import Path
@@ -78,4 +88,4 @@ def test_two_ranks_with_a_padded_sample_equal_one_process(tmp_path):
     assert (out / "report.html").read_bytes() == (alone / "report.html").read_bytes()
     coco = COCO(out / "found.json")
     assert (len(coco.imgs), len(coco.anns), len(list((out / "shown").iterdir()))) == (3, 6, 3)
-    assert not list(out.glob(".*"))
+    assert not list(out.glob(".partial*"))

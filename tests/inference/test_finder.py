@@ -34,6 +34,10 @@ def decode(embedding, detail, points):
     return logits, torch.full((len(points),), 3.0)
 
 
+def finder_of(stage, trained, encode=encode):
+    return Finder(Legend("objects", ("red", "blue")), trained, Tiling(), encode, stage)
+
+
 def model(image, seen=None, largest=30, speck_share=0, spread=0, scale=None, consensus=0.15):
     """`seen` collects the tiles that are encoded."""
 
@@ -45,8 +49,7 @@ def model(image, seen=None, largest=30, speck_share=0, spread=0, scale=None, con
     stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35), 0.8)
     stage.speck_share, stage.consensus = speck_share, consensus
     trained = WorkingScale(size=28, smallest=25, largest=largest, frame=500, spread=spread)
-    finder = Finder(Legend("objects", ("red", "blue")), trained, Tiling(), watched, stage)
-    return finder.segment(image, scale)
+    return finder_of(stage, trained, watched).segment(image, scale)
 
 
 def scene(shape, discs):
@@ -100,8 +103,7 @@ def test_a_much_shrunken_image_is_recognised_by_its_frame():
 def test_objects_that_the_first_look_misses_at_half_the_resolution_are_found():
     image, _ = scene((250, 250), [(30 + 44 * x, 126, 4) for x in range(5)])
     stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.5, (0.6, 1.35))
-    trained = WorkingScale(size=14, smallest=13, largest=15, frame=500)
-    finder = Finder(Legend("objects", ("red", "blue")), trained, Tiling(), encode, stage)
+    finder = finder_of(stage, WorkingScale(size=14, smallest=13, largest=15, frame=500))
     assert [finder.segment(image, scale).count for scale in (1, None)] == [0, 5]
 
 
@@ -173,8 +175,7 @@ def test_a_faint_second_sight_of_a_small_object_does_not_oust_the_first():
     large = [(110 + 200 * x, 110 + 200 * y, 64) for x in range(4) for y in range(3)]
     image, masks = scene((864, 864), large + [(100 + 151 * n, 720 + 3 * n, 24) for n in range(5)])
     stage = ObjectStage(decode, PeakPrompts(), MaskSuppression(), (6, 14), 0.6, (0.85, 1.3))
-    trained = WorkingScale(size=28, smallest=25, largest=30, frame=500)
-    finder = Finder(Legend("objects", ("red", "blue")), trained, Tiling(), encode, stage)
+    finder = finder_of(stage, WorkingScale(size=28, smallest=25, largest=30, frame=500))
     assert finder.segment(image).count == len(masks)
 
 

@@ -39,7 +39,7 @@ class Support(NamedTuple):
     tokens: Tensor
     regions: Tensor
 
-    def select(self, classes: slice | list[int]) -> "Support":
+    def select(self, classes: slice) -> "Support":
         return Support(*(tensor[classes] for tensor in self))
 
 

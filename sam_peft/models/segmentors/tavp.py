@@ -50,8 +50,9 @@ class TAVP(Segmentor):
         blind: The share of episodes in which one class, or all but it, is also sought with the
             class-agnostic inputs alone. That keeps the model ready for classes it has not seen.
         decoded: How many of a training episode's prompts go on through SAM's decoder.
-        mirror: Predict the mean of each tile and its mirror image. Not for several classes in an
-            image that is resized whole, which may be a left and a right organ.
+        mirror: Predict the mean of each tile and its mirror image. Not for an image that is
+            resized whole where training or the support had several classes, which may be a left
+            and a right organ.
     """
 
     trained_axes: Tensor
@@ -260,7 +261,8 @@ class TAVP(Segmentor):
     def encode_tiles(self, tiles: Tensor) -> list[Tensor]:
         """The class logits (B, C, size / 4, size / 4) of uint8 tiles."""
         pixels = self.data_preprocessor.normalise(tiles)
-        mirror = self.mirror and not (self.scale.side and len(self.legend.classes) > 1)
+        several = max(len(self.legend.classes), len(self.trained_axes)) > 1
+        mirror = self.mirror and not (several and self.scale.side)
         if mirror:
             pixels = torch.cat([pixels, pixels.flip(3)])
         sam, levels = self.backbone(pixels), self.levels(pixels)

@@ -129,6 +129,24 @@ def test_a_scale_resizes_the_support_too(folder, support, times):
     )
 
 
+def test_a_support_far_from_the_trained_scale_fixes_no_frame(folder, support):
+    shown = support("land", lambda classes: classes != 2)
+    for path in shown.rglob("*.png"):
+        cv2.imwrite(str(path), cv2.imread(str(path)).repeat(8, 0).repeat(8, 1))
+    scale = sam_peft.load(folder, support=shown).module.scale
+    assert scale.shape((7680, 7680)) == pytest.approx((923, 923), rel=0.01)
+
+
+def test_a_support_says_how_it_was_read(folder, fields, tmp_path, caplog):
+    shown = shutil.copytree(fields, tmp_path / "shown")
+    (shown / "train/masks/train1.png").unlink()
+    for path in shown.glob("train/masks/*"):
+        cv2.imwrite(str(path), cv2.imread(str(path), 0).clip(0, 1))
+    with caplog.at_level("INFO", "sam_peft"):
+        model = sam_peft.load(folder, support=shown)
+    assert "train1.png" in caplog.text and "shows water" in model.notes[-1]
+
+
 def test_the_support_is_not_scored(folder, fields, tmp_path):
     shown = shutil.copytree(fields / "test", tmp_path / "shown")
     shutil.copy(fields / "classes.txt", shown)
@@ -213,8 +231,10 @@ def test_each_config_takes_a_step_and_predicts(path, options, tmp_path):
     assert model.segment(np.zeros((20, 20, 3), np.uint8)).count
 
 
-def test_several_classes_in_a_fixed_frame_are_not_mirrored(folder):
-    model, batches = sam_peft.load(folder).module, []
+@pytest.mark.parametrize("one_class", [False, True])
+def test_a_model_of_several_classes_in_a_fixed_frame_does_not_mirror(folder, support, one_class):
+    shown = support("water", lambda classes: classes == 2) if one_class else None
+    model, batches = sam_peft.load(folder, support=shown).module, []
     model.backbone.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
     for side in 0, 64:
         model.keep_scale(replace(model.scale, side=side))

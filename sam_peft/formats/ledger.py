@@ -10,6 +10,8 @@ from sam_peft.errors import UserError
 from sam_peft.formats.atomic import atomic_path
 from sam_peft.formats.likeness import digest
 
+STATE = ".sam_peft"  # the hidden folder in an output folder
+
 
 def key_of(name: str) -> str:
     """A file name that stands for any text."""
@@ -17,10 +19,10 @@ def key_of(name: str) -> str:
 
 
 class Ledger:
-    """Lists, in `book`, the digest of everything that was written to each file under `root`."""
+    """Lists the digest of all that a command wrote to each file under `root`, in its own `book`."""
 
-    def __init__(self, root: Path, book: Path) -> None:
-        self.root, self.book = root, book
+    def __init__(self, root: Path, book: str) -> None:
+        self.root, self.book = root, root / STATE / book
 
     def _page(self, path: Path) -> Path:
         return self.book / key_of(path.relative_to(self.root).as_posix())
