@@ -10,6 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook
+from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
 from sam_peft.datasets.few_shot import SYNTHETIC_NOTE, FewShotDataset, unseen
@@ -34,7 +35,7 @@ from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED, write_metrics
 from sam_peft.formats.files import fold
 from sam_peft.formats.records import Record
-from sam_peft.registry import DATASETS
+from sam_peft.registry import DATASETS, SCOPE
 
 log = logging.getLogger(__name__)
 PERHAPS_SEEN = "If the model was trained on these images, this is a training score, and too high."
@@ -78,11 +79,11 @@ class _SameClasses(Hook):
         labelled = runner.test_dataloader.dataset.metainfo["classes"]
         theirs, ours = list(map(fold, trained or labelled)), list(map(fold, labelled))
         moved = any(theirs.index(name) != ours.index(name) for name in set(theirs) & set(ours))
+        both = f"The checkpoint's classes are {', '.join(theirs)}; the data's {', '.join(ours)}."
         if moved or len(theirs) != len(ours):
-            raise UserError(
-                f"The checkpoint's classes are {', '.join(trained)}, but the data's are "
-                f"{', '.join(labelled)}. Label it with the same classes, in the same order."
-            )
+            raise UserError(f"{both} Label it with the same classes, in the same order.")
+        if theirs != ours:
+            log.warning("%s They are paired in this order.", both)
 
 
 def run_test(
@@ -97,20 +98,21 @@ def run_test(
     config.load_from, config.resume = str(checkpoint), False
     if config.get("test_dataloader") is None:
         raise UserError(f"{config.filename}: it has no test_dataloader.")
-    ours = is_ours(config.model)
-    if ours and Path(checkpoint).suffix == ".safetensors":
+    ours, is_adapter = is_ours(config.model), Path(checkpoint).suffix == ".safetensors"
+    if ours and is_adapter:
         config.model = read_adapter(checkpoint).config
         own = {key: value for key, value in options.cfg_options.items() if key.startswith("model.")}
         config.merge_from_dict(own)
         if options.weights:
             config.model.backbone.weights = resolve_weights(options.weights)
-    elif ours and config.model.get("threshold_range") and config.model.legend.task == "objects":
-        log.warning("A checkpoint's score threshold is not yet calibrated. %s has it.", FILE_NAME)
     dataset = dict(own_datasets(config)).get("test")
     reported = None
     if ours and dataset is not None:
-        reported = _report(config, dataset, outputs)
+        dataset["legend"] = config.model.legend
+        reported = _report(config, _leave_out_copies(config, dataset), outputs)
         outputs = replace(outputs, out=None, show_dir=None)
+    elif dataset is not None:
+        _leave_out_copies(config, dataset)
     if outputs.out:
         save_predictions(config, outputs.out)
     if outputs.show or outputs.show_dir:
@@ -120,6 +122,8 @@ def run_test(
     runner = build_runner(config)
     if ours and "model.score_threshold" in options.cfg_options:
         runner.register_hook(_OwnThreshold(config.model.score_threshold))
+    elif ours and not is_adapter and config.model.get("threshold_range"):
+        log.warning("A checkpoint's score threshold is not yet calibrated. %s has it.", FILE_NAME)
     if not ours and dataset is not None:
         runner.register_hook(_SameClasses())
     metrics = runner.test()
@@ -128,19 +132,24 @@ def run_test(
     return metrics
 
 
-def _report(config: Config, dataset: dict[str, Any], outputs: Outputs) -> Path:
+def _leave_out_copies(config: Config, dataset: dict[str, Any]) -> list[str]:
+    """Hold copies of training images out of the test set. Returns the notes for a report."""
+    if str(dataset["type"]).removeprefix("sam_peft.") != FewShotDataset.__name__:
+        return [PERHAPS_SEEN]
+    with building(config), DefaultScope.overwrite_default_scope(SCOPE):
+        whole = DATASETS.build({**dataset, "pipeline": ()})
+    records, notes = fair_records(whole)
+    copies = {record.name for record in whole.records} - {record.name for record in records}
+    dataset["held_out"] = [*dataset.get("held_out", ()), *sorted(copies)]
+    return notes if dataset.get("data_root") else [SYNTHETIC_NOTE]
+
+
+def _report(config: Config, notes: Sequence[str], outputs: Outputs) -> Path:
     """Put the metric that writes the report in the place of those it holds. Returns its folder."""
-    dataset["legend"], notes = config.model.legend, [PERHAPS_SEEN]
-    if str(dataset["type"]).removeprefix("sam_peft.") == FewShotDataset.__name__:
-        with building(config):
-            whole = DATASETS.build({**dataset, "pipeline": ()})
-        records, notes = fair_records(whole)
-        copies = {record.name for record in whole.records} - {record.name for record in records}
-        dataset["held_out"] = [*dataset.get("held_out", ()), *sorted(copies)]
     report: dict[str, Any] = {
         "type": "sam_peft.ReportMetric",
         "title": "Score",
-        "notes": notes if dataset.get("data_root") else [SYNTHETIC_NOTE],
+        "notes": notes,
         "out_dir": str(Path(config.work_dir, "test")),
     }
     held, others = {metric.__name__ for metric in REPORTED}, []

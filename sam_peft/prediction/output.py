@@ -101,7 +101,7 @@ class OutputFolder:
                 raise UserError(f"{job.path} lies where results would go. Choose another --out.")
         self.ledger.check(self.root / name for name in SUMMARIES)
         for folder in folders:
-            if not self.state.exists() and folder.exists() and any(folder.iterdir()):
+            if not (self.state / "settings").exists() and folder.exists() and any(folder.iterdir()):
                 raise UserError(f"{folder} is not from a prediction. Choose another --out.")
         self.state.mkdir(parents=True, exist_ok=True)
         try:

@@ -93,7 +93,8 @@ class Predictor:
         shape = shown.records[0].shape
         octaves = np.log2(shown.scale.zoom(shape) / working.zoom(shape)).mean()
         if scale is None and abs(octaves) > _SCALE_OCTAVES:
-            working = replace(shown.scale, side=0)  # a query may be far larger than a support
+            # A support that is this small is a cut, whose frame says nothing of the queries'.
+            working = replace(shown.scale, side=0) if octaves > 0 else shown.scale
             log.info("The support is far from the trained working scale, so its own is used.")
         self.module.use_support(shown.support_images(), shown.legend, working, scale)
         self.levels = shown.levels

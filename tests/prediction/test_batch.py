@@ -86,6 +86,13 @@ def test_unreadable_images_are_reported_and_the_rest_done(photos, out):
     assert table(out / "counts.csv") == []
 
 
+def test_another_commands_hidden_folder_does_not_open_a_users_masks(photos, out):
+    photograph(out / "masks/mine.png", row(1))
+    (out / ".sam_peft/test").mkdir(parents=True)
+    with pytest.raises(UserError, match="not from a prediction"):
+        predict_images(Threshold(), [photos], out)
+
+
 def test_like_names_stay_apart_and_odd_names_stay_text(tmp_path, out):
     names = ["a/x.png", "b/x.png", "b/x.jpg", "b/X.jpg.png", "b/=1+1.png", 'b/<b>é,".png']
     for count, name in enumerate(names):

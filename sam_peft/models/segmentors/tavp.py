@@ -51,11 +51,11 @@ class TAVP(Segmentor):
             class-agnostic inputs alone. That keeps the model ready for classes it has not seen.
         decoded: How many of a training episode's prompts go on through SAM's decoder.
         mirror: Predict the mean of each tile and its mirror image. Not for an image that is
-            resized whole where training or the support had several classes, which may be a left
-            and a right organ.
+            resized whole where training had a left and a right class, or the support may have.
     """
 
     trained_axes: Tensor
+    has_sides: Tensor
 
     def __init__(
         self,
@@ -97,6 +97,7 @@ class TAVP(Segmentor):
         for name in Support._fields:
             self.register_buffer(f"support_{name}", torch.zeros(0))
         self.register_buffer("trained_axes", torch.zeros(0), persistent=False)
+        self.register_buffer("has_sides", torch.zeros(()))
         self._bank: dict[Hashable, Any] = {}
 
     @property
@@ -109,6 +110,7 @@ class TAVP(Segmentor):
 
     def prepare(self, dataset: Any) -> None:
         super().prepare(dataset)
+        self.has_sides.fill_(dataset.has_sides)
         if self.auto_prompt is None:
             return
         if not self.whitening.fitted:  # a model that goes on from another keeps its axes
@@ -261,8 +263,8 @@ class TAVP(Segmentor):
     def encode_tiles(self, tiles: Tensor) -> list[Tensor]:
         """The class logits (B, C, size / 4, size / 4) of uint8 tiles."""
         pixels = self.data_preprocessor.normalise(tiles)
-        several = max(len(self.legend.classes), len(self.trained_axes)) > 1
-        mirror = self.mirror and not (several and self.scale.side)
+        sided = self.scale.side and (len(self.legend.classes) > 1 or self.has_sides)
+        mirror = self.mirror and not sided
         if mirror:
             pixels = torch.cat([pixels, pixels.flip(3)])
         sam, levels = self.backbone(pixels), self.levels(pixels)
@@ -309,6 +311,7 @@ class TAVP(Segmentor):
 
     def _load_from_state_dict(self, state: dict, prefix: str, *arguments: Any) -> None:
         """The support takes the state's size, so that a model can go on to other classes."""
+        state.setdefault(f"{prefix}has_sides", torch.zeros(()))  # optional in format 1
         own = zip(Support._fields, self.support, strict=True)
         self._keep(state.get(f"{prefix}support_{name}", kept).clone() for name, kept in own)
         if len(self.support.prototypes):

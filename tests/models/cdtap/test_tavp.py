@@ -129,12 +129,18 @@ def test_a_scale_resizes_the_support_too(folder, support, times):
     )
 
 
-def test_a_support_far_from_the_trained_scale_fixes_no_frame(folder, support):
+@pytest.mark.parametrize(("side", "frame"), [(16, 0), (768, 64)])
+def test_a_support_far_from_the_trained_scale_fixes_a_frame_unless_small(
+    folder, support, side, frame
+):
     shown = support("land", lambda classes: classes != 2)
     for path in shown.rglob("*.png"):
-        cv2.imwrite(str(path), cv2.imread(str(path)).repeat(8, 0).repeat(8, 1))
-    scale = sam_peft.load(folder, support=shown).module.scale
-    assert scale.shape((7680, 7680)) == pytest.approx((923, 923), rel=0.01)
+        cv2.imwrite(
+            str(path),
+            cv2.resize(cv2.imread(str(path)), (side, side), None, 0, 0, cv2.INTER_NEAREST),
+        )
+    scale, trained = (sam_peft.load(folder, support=one).module.scale for one in (shown, None))
+    assert scale.side == frame and scale.factor != trained.factor
 
 
 def test_a_support_says_how_it_was_read(folder, fields, tmp_path, caplog):
@@ -231,16 +237,33 @@ def test_each_config_takes_a_step_and_predicts(path, options, tmp_path):
     assert model.segment(np.zeros((20, 20, 3), np.uint8)).count
 
 
-@pytest.mark.parametrize("one_class", [False, True])
-def test_a_model_of_several_classes_in_a_fixed_frame_does_not_mirror(folder, support, one_class):
-    shown = support("water", lambda classes: classes == 2) if one_class else None
-    model, batches = sam_peft.load(folder, support=shown).module, []
-    model.backbone.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
-    for side in 0, 64:
-        model.keep_scale(replace(model.scale, side=side))
-        with torch.no_grad():
-            model.encode_tiles(torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=get_device()))
-    assert batches == [2, 1]
+def test_a_left_and_a_right_class_are_not_mirrored_with_a_support_of_one(
+    options, support, tmp_path
+):
+    data = support("sides", lambda classes: classes)
+    sides = np.pad(np.tile(np.repeat([1, 0, 2], [30, 20, 30]), (80, 1)), 8)
+    cv2.imwrite(str(data / "masks/train0.png"), sides.astype(np.uint8))
+    (data / "classes.txt").write_text("background\nleft\nright\n")
+    train("cdtap", options(tmp_path / "run", 1, data, **{f"{DATA}.scale.side": 64}))
+    model = sam_peft.load(tmp_path / "run", support=support("left", lambda _: sides == 1)).module
+    assert passes_of_a_tile(model) == 1
+    model.has_sides.zero_()
+    assert passes_of_a_tile(model) == 2
+
+
+def passes_of_a_tile(model):
+    batches = []
+    hook = model.backbone.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
+    with hook, torch.no_grad():
+        model.encode_tiles(torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=get_device()))
+    return sum(batches)
+
+
+def test_several_classes_in_a_fixed_frame_are_not_mirrored(folder):
+    model = sam_peft.load(folder).module
+    assert passes_of_a_tile(model) == 2
+    model.keep_scale(replace(model.scale, side=64))
+    assert passes_of_a_tile(model) == 1
 
 
 def test_a_class_unlike_the_trained_ones_is_found_by_matching_alone(folder, fields, support):
