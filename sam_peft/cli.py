@@ -84,7 +84,7 @@ def _compare(arguments: argparse.Namespace) -> None:
 def _explain(arguments: argparse.Namespace) -> None:
     from sam_peft.explanation import explain
 
-    given = arguments.images, arguments.labels, arguments.weights
+    given = arguments.images, arguments.labels, arguments.weights, arguments.cnn_weights
     explain(arguments.models, arguments.data, arguments.out, *given)
 
 

@@ -19,6 +19,7 @@ from sam_peft.formats.folders import read_data
 from sam_peft.formats.images import read_image
 from sam_peft.formats.records import Legend, Record
 from sam_peft.inference.attribution import grad_cam, last_tokens
+from sam_peft.models.segmentors.base import Segmentor
 from sam_peft.prediction.predictor import Predictor
 from sam_peft.progress import track
 from sam_peft.visualization.figures import plot_grid
@@ -45,6 +46,7 @@ def explain(
     images: int = 4,
     labels: str | list[str] | None = None,
     weights: str | None = None,
+    cnn_weights: str | None = None,
 ) -> None:
     """Write `grad_cam.png` and `tsne.png` for `images` of the held-out split of `data`."""
     if find_spec("sklearn") is None:
@@ -57,7 +59,10 @@ def explain(
     if any(Path(out).resolve() == record.path.parent.resolve() for record in records):
         raise UserError(f"{out} holds the images. Give the pictures another folder.")
     names = _names(models)
-    insights = [_look(path, weights, records, found.legend) for path in track(models, "Explaining")]
+    insights = [
+        _look(Predictor(path, weights, cnn_weights=cnn_weights).module, records, found.legend)
+        for path in track(models, "Explaining")
+    ]
 
     with plot_grid(Path(out, "grad_cam.png"), len(records), 1 + len(models), (3, 3)) as grid:
         for index, (row, record) in enumerate(zip(grid, records, strict=True)):
@@ -82,9 +87,8 @@ def _names(models: Sequence[str]) -> list[str]:
     return [path.relative_to(shared).as_posix() for path in paths]
 
 
-def _look(path: str, weights: str | None, records: Sequence[Record], legend: Legend) -> Insight:
-    model, rng = Predictor(path, weights).module, np.random.default_rng(0)
-    first = legend.background is not None
+def _look(model: Segmentor, records: Sequence[Record], legend: Legend) -> Insight:
+    rng, first = np.random.default_rng(0), legend.background is not None
     least = [BACKGROUND_SHARE] * first + [CLASS_SHARE] * len(legend.classes)
     each = max(1, MOST_TOKENS // (len(least) * len(records)))
     heat, tokens, labels = [], [], []

@@ -1,6 +1,7 @@
 """Images as users have them, read as upright 8-bit RGB."""
 
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -31,21 +32,30 @@ def image_shape(path: str | Path) -> tuple[int, int]:
     return image_header(Path(path))[0]
 
 
+def _array_pixels(array: np.ndarray) -> np.ndarray:
+    """Two channels are red and green, as in a TIFF, unless the second is an opaque alpha."""
+    if array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
+        raise UserError(f"An image is (height, width, 1 to 4 channels), not {array.shape}")
+    if array.shape[0] * array.shape[1] > MAX_PIXELS:
+        raise UserError(f"The image has {TOO_LARGE}")
+    if array.shape[2:] == (2,) and (array[..., 1] != 255).any():
+        return np.pad(array, ((0, 0), (0, 0), (0, 1)))
+    return array
+
+
 def read_samples(source: Source) -> np.ndarray:
     """Upright grey or RGB at its own depth, (H, W, 1 or 3). Any further band is dropped."""
     if isinstance(source, np.ndarray):
-        pixels, palette = source, None
+        pixels, palette = _array_pixels(source), None
     elif isinstance(source, Image.Image):
         pixels, palette = pillow_pixels(ImageOps.exif_transpose(source))
-    else:
+    elif isinstance(source, str | os.PathLike):
         pixels, palette = read_pixels(Path(source))
+    else:
+        kind = type(source).__name__
+        raise UserError(f"An image is a path, a NumPy array or a PIL image, not {kind}.")
     if palette is not None:
         return palette[pixels]
-    if isinstance(source, np.ndarray):
-        if source.ndim not in (2, 3) or source.shape[2:] > (4,) or not source.size:
-            raise UserError(f"An image is (height, width, 1 to 4 channels), not {source.shape}")
-        if source.shape[0] * source.shape[1] > MAX_PIXELS:
-            raise UserError(f"The image has {TOO_LARGE}")
     pixels = np.atleast_3d(pixels)
     return pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 _NO_DATA = -9999  # or less, as maps mark it
+_OVERSHOOT = 1.25  # of its range, which filtering or resizing can give an image of floats
 _FULL_SCALES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 
 
@@ -30,7 +31,8 @@ class _Spread(NamedTuple):
     def levels(self) -> "Levels":
         """Data that uses a usual range, such as 0 to 1 or 12 bits, keeps it; other is stretched."""
         low, high = self.least, self.peak
-        top = next((scale for scale in _FULL_SCALES if high <= scale), high)
+        reach = 1 if self.whole else _OVERSHOOT
+        top = max(high, next((scale for scale in _FULL_SCALES if high <= scale * reach), 0))
         if low == high or (low >= 0 and high - low > top / 8):
             low, high = 0, top
         elif self.whole:

@@ -87,6 +87,18 @@ def test_marks_for_no_data_do_not_set_the_range(kind, top, mark):
     assert close(read_image(deep)[3:], RGB[3:])
 
 
+@pytest.mark.parametrize("top", [255.0001, 290, 4100])
+def test_floats_just_past_a_range_keep_their_brightness(top):
+    assert close(read_image(RGB / RGB.max() * top), RGB / RGB.max() * 255)
+
+
+def test_two_channels_are_read_alike_from_a_file_and_an_array(tmp_path):
+    two = RGB[..., :2]
+    tifffile.imwrite(tmp_path / "a.tif", two.transpose(2, 0, 1), imagej=True)
+    assert np.array_equal(read_image(two), read_image(tmp_path / "a.tif"))
+    assert close(read_image(np.array(Image.fromarray(GREY).convert("LA"))), GREY)
+
+
 def test_what_is_no_image_is_named(tmp_path, save):
     cut = save(tmp_path / "cut.jpg", RGB)
     cut.write_bytes(cut.read_bytes()[:-200])
@@ -97,6 +109,8 @@ def test_what_is_no_image_is_named(tmp_path, save):
             read_image(tmp_path / name)
     with pytest.raises(UserError, match="channels"):
         read_image(RGB.transpose(2, 0, 1))
+    with pytest.raises(UserError, match="not list"):
+        read_image([RGB])
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
