@@ -5,6 +5,7 @@ model = dict(
     fusion=None,
     threshold_range=None,
     consensus=0,
+    specks=0,
     foreground_head=dict(trainable=False, fresh=False),
     instance_head=dict(
         trainable=False, spotlight=False, sampler=dict(_delete_=True, type="GridPrompts")

@@ -12,11 +12,12 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.device import get_device
 
-from sam_peft.datasets.few_shot import FewShotDataset, choose_shots
+from sam_peft.datasets.few_shot import FewShotDataset, choose_shots, unseen
 from sam_peft.engine.adapter_file import build_model, read_adapter
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, find_config, is_ours, load_config
 from sam_peft.engine.identity import contents
 from sam_peft.engine.training import train
+from sam_peft.engine.work_folder import POINTER
 from sam_peft.errors import UserError
 from sam_peft.evaluation.cost import measure_cost
 from sam_peft.formats.atomic import write_text
@@ -44,6 +45,14 @@ METHODS = {
     "dsga_lora": "DSGA & LoRA",
 }
 FINISHED = "finished.json"
+_DECISIVE = (
+    "model",
+    "load_from",
+    "train_dataloader",
+    "train_cfg",
+    "optim_wrapper",
+    "param_scheduler",
+)
 
 
 def method_config(method: str, paper: bool) -> Path:
@@ -97,6 +106,8 @@ def compare(
         work = Path(str(own.work_dir))
         run.figures = figures | _costs(work, test.records[:3])
         write_text(work / FINISHED, json.dumps({"settings": settings, "figures": run.figures}))
+        for checkpoint in work / POINTER, *work.glob("*_[0-9]*.pth"):  # thrice the adapter's size
+            checkpoint.unlink(missing_ok=True)
         write_comparison(folder, runs)
     if any(run.figures for run in runs):
         write_comparison(folder, runs)
@@ -125,6 +136,8 @@ def _splits(options: Options, shots: Sequence[int]) -> tuple[FewShotDataset, Few
     )
     if test.split == "train":
         raise UserError(f"{options.data}: a comparison needs train/ and test/ or val/ images.")
+    if not unseen(test.records, training.records, "training")[0]:
+        raise UserError(f"{options.data}: all its {test.split} images are copies of training ones.")
     for count in shots:
         choose_shots(training.records, count, 0)
     return training, test
@@ -138,8 +151,7 @@ def _settings(config: Config) -> dict[str, str]:
         raise UserError("A comparison runs in one process, with no launcher.")
     fields = config.to_dict()
     del fields["train_dataloader"]["dataset"]["data_root"]
-    names = "model", "train_dataloader", "train_cfg", "optim_wrapper", "param_scheduler"
-    return {name: json.dumps(fields.get(name), sort_keys=True, default=str) for name in names}
+    return {name: json.dumps(fields.get(name), sort_keys=True, default=str) for name in _DECISIVE}
 
 
 def _finished(work: Path, settings: dict[str, str]) -> dict[str, float]:
@@ -149,8 +161,10 @@ def _finished(work: Path, settings: dict[str, str]) -> dict[str, float]:
         return {}
     try:
         earlier = json.loads(path.read_bytes())
-        changed = [name for name in settings if earlier["settings"][name] != settings[name]]
-    except (ValueError, KeyError, TypeError) as error:
+        changed = [
+            name for name in settings if earlier["settings"].get(name, "null") != settings[name]
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: damaged. Delete it to have its run scored again.") from error
     if changed:
         raise UserError(

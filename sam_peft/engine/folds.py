@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from mmengine.config import Config
 
 from sam_peft.engine.adapter_file import FILE_NAME
-from sam_peft.engine.work_folder import POINTER
+from sam_peft.engine.identity import RunIdentity
+from sam_peft.engine.work_folder import POINTER, read_checkpoint
 from sam_peft.errors import UserError
 from sam_peft.formats.likeness import originals
 from sam_peft.formats.records import Legend, Record
@@ -57,8 +59,23 @@ def split_folds(records: Sequence[Record], folds: int, seed: int) -> list[list[R
     return [[record for record in every if first[record.path] in paths] for paths in dealt]
 
 
-def fold_notes(held_out: Sequence[Sequence[Record]], legend: Legend) -> list[str]:
+def first_weights(config: Config, run: dict[str, Any] | None) -> str | None:
+    """What `run` began with. `load_from` may be its own checkpoint, which saw all its images."""
+    if not (source := config.get("load_from")) or not run:
+        return source
+    named = read_checkpoint(Path(source))
+    return named.load_from if named.run and not RunIdentity(**run).conflict(named.run) else source
+
+
+def fold_notes(
+    held_out: Sequence[Sequence[Record]], legend: Legend, start: str | None = None
+) -> list[str]:
     notes = ["Each image is scored by a model that was trained without it."]
+    if start:
+        notes.append(
+            f"All folds began with {Path(start).name}. If that model was trained on these images, "
+            "the score is too high."
+        )
     for fold, records in enumerate(held_out, 1):
         rest = [record for other in held_out if other is not records for record in other]
         for label in sorted(_labels(records) - _labels(rest)):
@@ -69,10 +86,10 @@ def fold_notes(held_out: Sequence[Sequence[Record]], legend: Legend) -> list[str
     return notes
 
 
-def fold_config(config: Config, fold: int, held_out: Sequence[Record]) -> Config:
+def fold_config(config: Config, fold: int, held_out: Sequence[Record], start: str | None) -> Config:
     """A fold is resumed where it can be, and one that learns nothing is scored as it is."""
     own = copy.deepcopy(config)
-    own.work_dir = str(Path(config.work_dir, "folds", str(fold)))
+    own.work_dir, own.load_from = str(Path(config.work_dir, "folds", str(fold))), start
     own.train_dataloader.dataset.held_out = sorted(record.name for record in held_out)
     own.resume, own.overwrite, own.must_learn = True, True, False
     return own

@@ -21,7 +21,7 @@ from sam_peft.engine.configs import (
     is_ours,
     load_config,
 )
-from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
+from sam_peft.engine.folds import first_weights, fold_config, fold_notes, forget_folds, split_folds
 from sam_peft.engine.hooks import EXAMPLE_RESULTS, unwrapped
 from sam_peft.engine.runner import build_runner
 from sam_peft.engine.work_folder import refuse_finished, refuse_foreign
@@ -66,7 +66,8 @@ def train(
     runner = build_runner(config)
     runner.train()
     model, made = unwrapped(runner).eval(), runner.message_hub.pop_info(EXAMPLE_RESULTS)
-    fold_configs = [fold_config(config, fold, part) for fold, part in enumerate(parts, 1)]
+    start = first_weights(config, runner.message_hub.get_info("run_identity")) if parts else None
+    fold_configs = [fold_config(config, fold, part, start) for fold, part in enumerate(parts, 1)]
     for fold, own in enumerate(fold_configs, 1):
         if is_main_process():
             log.info("Fold %d of %d", fold, folds)
@@ -77,13 +78,15 @@ def train(
 
     held_out, notes = split_name(dataset.data, "test"), list(dataset.notes)
     scored = [] if folds or held_out == "train" else dataset.data.splits[held_out]
-    scored, left_out = unseen(scored, dataset.records, "training") if scored else ([], [])
+    # Against the whole split, so that every choice of shots is scored on the same images.
+    offered = dataset.data.splits[dataset.split]
+    scored, left_out = unseen(scored, offered, "training") if scored else ([], [])
     for note in left_out:
         log.warning(note)
         notes.append(note)
     if folds:
         title = f"Cross-validated score, {folds} folds"
-        notes += fold_notes(parts, dataset.legend)
+        notes += fold_notes(parts, dataset.legend, start)
         pairs = _fold_predictions(fold_configs, parts)
     elif scored:
         title = "Test score" if held_out == "test" else "Validation score"

@@ -63,7 +63,8 @@ def write_comparison(folder: Path, runs: Sequence[Run]) -> None:
     text = [
         "# Comparison",
         f"{len(done)} of {len(runs)} runs have finished. A cell is the mean ± standard deviation "
-        "over seeds, on the held-out images. GFLOPs are those of one encoder on one tile.",
+        "over seeds, on the held-out images. K is the number of training images, but for CDTAP "
+        "that for each class. GFLOPs are those of one encoder on one tile.",
     ]
     for title, columns in TABLES.items():
         if present := [name for name in columns if name in names]:

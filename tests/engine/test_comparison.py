@@ -63,8 +63,18 @@ def test_stops_goes_on_and_tabulates(tiny_sam, discs, tmp_path, monkeypatch):
     assert float(lora["cost/training_seconds"]) > 0 == float(original["cost/training_seconds"])
     assert sam_peft.load(tmp_path / "runs/original_sam/2shot_seed0").legend.classes == ("disc",)
 
-    with pytest.raises(UserError, match="other train_cfg"):
-        compare(replace(options, cfg_options=QUICK | {"train_cfg.max_iters": 3}), *plan)
+    assert not list(tmp_path.rglob("*.pth"))
+
+    for key, value in ("train_cfg.max_iters", 3), ("load_from", "source.safetensors"):
+        with pytest.raises(UserError, match=f"other {key.partition('.')[0]}"):
+            compare(replace(options, cfg_options=QUICK | {key: value}), *plan)
+
+
+def test_copies_of_the_training_images_compare_nothing(discs, tmp_path):
+    for split in "train", "val":
+        shutil.copytree(discs / "train", tmp_path / "data" / split)
+    with pytest.raises(UserError, match="copies of training"):
+        compare(Options(tmp_path / "out", tmp_path / "data"), ["lora"], [2], [0])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from sam_peft.cli import main
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, load_config
 from sam_peft.engine.folds import fold_notes, split_folds
 from sam_peft.engine.training import _shortened, train
+from sam_peft.engine.work_folder import read_checkpoint
 from sam_peft.errors import UserError
 from sam_peft.formats.mask import Mask
 from sam_peft.formats.records import Instance, Legend, Record
@@ -171,6 +172,23 @@ def test_copies_of_training_images_are_no_test(options, discs, tmp_path, copies,
     assert train(DEFAULT_CONFIG, options(tmp_path / "run", 2, data=data))["count/true"] == true
     report = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert f"{title} score" in report and "copies of training images" in report
+
+
+def test_every_choice_of_shots_is_scored_on_the_same_images(options, discs, tmp_path):
+    data = shutil.copytree(discs, tmp_path / "data")
+    for index in range(2):
+        shutil.copy(data / f"train/train{index}.png", data / f"test/test{index}.png")
+    assert (
+        train(DEFAULT_CONFIG, options(tmp_path / "run", 1, data=data, shots=1))["count/true"] == 7
+    )
+
+
+def test_folds_do_not_begin_with_the_checkpoint_that_is_resumed(options, tmp_path):
+    train(DEFAULT_CONFIG, options(tmp_path / "first", 1))
+    named = {"load_from": str(tmp_path / "first/iter_1.pth")}
+    train(DEFAULT_CONFIG, options(tmp_path / "second", 1, named), resume=True, folds=2)
+    starts = [read_checkpoint(path).load_from for path in tmp_path.glob("second/folds/*/*.pth")]
+    assert starts == [None, None]
 
 
 @pytest.mark.parametrize("seed", range(5))
