@@ -30,6 +30,7 @@ from sam_peft.formats.atomic import atomic_path, write_text
 from sam_peft.inference.ranks import Ranks
 from sam_peft.registry import HOOKS
 
+FIRST_WEIGHTS = "first_weights"  # the message with what the run began with
 _ECHO_SECONDS = 1.0  # `timeout` and launchers deliver one signal twice
 
 
@@ -55,11 +56,21 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         start = Ranks().on_first(lambda: self._choose_start(runner))
         self._fresh, self._due = start is None, False
         runner._resume = start is not None and start.name != FILE_NAME
+        self._first_weights = self._began_with(start)
+        runner.message_hub.update_info(FIRST_WEIGHTS, self._first_weights, resumed=False)
         if start is not None:
             runner._load_from = str(start)
             if not runner._resume:  # a finished run whose checkpoints were deleted
                 runner.train_loop._iter = runner.max_iters
                 runner.train_loop._epoch = runner.max_epochs
+
+    def _began_with(self, start: Path | None) -> str | None:
+        """`load_from`, unless that names a checkpoint of this run, now or when it was stopped."""
+        if start is None or not self._load_from:
+            return self._load_from
+        earlier = read_checkpoint(start)
+        named = start == Path(self._load_from).absolute() or earlier.load_from == self._load_from
+        return earlier.first_weights if named else self._load_from
 
     def _choose_start(self, runner: Runner) -> Path | None:
         """The file to go on from, or None for a fresh run."""
@@ -183,6 +194,7 @@ class SafeCheckpointHook(CheckpointHook, ClosingHook):
         path = Path(str(self.out_dir), self.filename_tmpl.format(number)).absolute()
         adapter = any(isinstance(hook, AdapterHook) for hook in runner.hooks)
         own = {"run": asdict(self._run), "load_from": self._load_from}
+        own["first_weights"] = self._first_weights
         own["is_model"] = steps >= runner.max_iters and not adapter  # type: ignore[assignment]
         with atomic_path(path) as partial:
             runner.save_checkpoint(

@@ -5,14 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from mmengine.config import Config
 
 from sam_peft.engine.adapter_file import FILE_NAME
-from sam_peft.engine.identity import RunIdentity
-from sam_peft.engine.work_folder import POINTER, read_checkpoint
+from sam_peft.engine.work_folder import POINTER
 from sam_peft.errors import UserError
 from sam_peft.formats.likeness import originals
 from sam_peft.formats.records import Legend, Record
@@ -57,14 +55,6 @@ def split_folds(records: Sequence[Record], folds: int, seed: int) -> list[list[R
     order = sorted(np.random.default_rng(seed).permutation(len(records)), key=rarest)
     dealt = [{records[index].path for index in order[fold::folds]} for fold in range(folds)]
     return [[record for record in every if first[record.path] in paths] for paths in dealt]
-
-
-def first_weights(config: Config, run: dict[str, Any] | None) -> str | None:
-    """What `run` began with. `load_from` may be its own checkpoint, which saw all its images."""
-    if not (source := config.get("load_from")) or not run:
-        return source
-    named = read_checkpoint(Path(source))
-    return named.load_from if named.run and not RunIdentity(**run).conflict(named.run) else source
 
 
 def fold_notes(

@@ -34,7 +34,7 @@ from sam_peft.engine.runner import build_runner
 from sam_peft.errors import UserError
 from sam_peft.evaluation.scoring import REPORTED, write_metrics
 from sam_peft.formats.files import fold
-from sam_peft.formats.records import Record
+from sam_peft.formats.records import Record, legend_from
 from sam_peft.registry import DATASETS, SCOPE
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ def run_test(
     runner = build_runner(config)
     if ours and "model.score_threshold" in options.cfg_options:
         runner.register_hook(_OwnThreshold(config.model.score_threshold))
-    elif ours and not is_adapter and config.model.get("threshold_range"):
+    elif ours and not is_adapter and _is_calibrated(config.model):
         log.warning("A checkpoint's score threshold is not yet calibrated. %s has it.", FILE_NAME)
     if not ours and dataset is not None:
         runner.register_hook(_SameClasses())
@@ -130,6 +130,10 @@ def run_test(
     if reported and is_main_process():  # the config's other metrics join the report's own
         write_metrics(reported, metrics)
     return metrics
+
+
+def _is_calibrated(model: dict[str, Any]) -> bool:
+    return bool(model.get("threshold_range")) and legend_from(model["legend"]).task == "objects"
 
 
 def _leave_out_copies(config: Config, dataset: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from mmengine.registry import DefaultScope
 
 from sam_peft.datasets.few_shot import split_name, unseen
 from sam_peft.engine.adapter_file import FILE_NAME, build_model, read_adapter
+from sam_peft.engine.checkpoints import FIRST_WEIGHTS
 from sam_peft.engine.configs import (
     DEFAULT_CONFIG,
     Options,
@@ -21,7 +22,7 @@ from sam_peft.engine.configs import (
     is_ours,
     load_config,
 )
-from sam_peft.engine.folds import first_weights, fold_config, fold_notes, forget_folds, split_folds
+from sam_peft.engine.folds import fold_config, fold_notes, forget_folds, split_folds
 from sam_peft.engine.hooks import EXAMPLE_RESULTS, unwrapped
 from sam_peft.engine.runner import build_runner
 from sam_peft.engine.work_folder import refuse_finished, refuse_foreign
@@ -66,7 +67,7 @@ def train(
     runner = build_runner(config)
     runner.train()
     model, made = unwrapped(runner).eval(), runner.message_hub.pop_info(EXAMPLE_RESULTS)
-    start = first_weights(config, runner.message_hub.get_info("run_identity")) if parts else None
+    start = runner.message_hub.get_info(FIRST_WEIGHTS, config.get("load_from"))
     fold_configs = [fold_config(config, fold, part, start) for fold, part in enumerate(parts, 1)]
     for fold, own in enumerate(fold_configs, 1):
         if is_main_process():

@@ -21,20 +21,22 @@ class Checkpoint:
     """`run` is None for a file that is damaged or another program's.
 
     `is_model` marks the last checkpoint of a run that writes no adapter file, and `load_from` is
-    what the run began with.
+    its command's. `first_weights` is what the run began with, however often it was resumed.
     """
 
     path: Path
     run: RunIdentity | None = None
     is_model: bool = True
     load_from: str | None = None
+    first_weights: str | None = None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Describes the file. Only tensors and plain values are read; nothing in it is run."""
     try:
         meta: dict[str, Any] = torch.load(path, "cpu", weights_only=True)["meta"][META_KEY]
-        return Checkpoint(path, RunIdentity(**meta["run"]), meta["is_model"], meta["load_from"])
+        starts = meta["load_from"], meta.get("first_weights", meta["load_from"])
+        return Checkpoint(path, RunIdentity(**meta["run"]), meta["is_model"], *starts)
     except Exception:
         return Checkpoint(path)
 

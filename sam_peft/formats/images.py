@@ -33,12 +33,13 @@ def image_shape(path: str | Path) -> tuple[int, int]:
 
 
 def _array_pixels(array: np.ndarray) -> np.ndarray:
-    """Two channels are red and green, as in a TIFF, unless the second is an opaque alpha."""
+    """Two channels are red and green, as in a TIFF, unless the second is a mostly opaque alpha."""
     if array.ndim not in (2, 3) or array.shape[2:] > (4,) or not array.size:
         raise UserError(f"An image is (height, width, 1 to 4 channels), not {array.shape}")
     if array.shape[0] * array.shape[1] > MAX_PIXELS:
         raise UserError(f"The image has {TOO_LARGE}")
-    if array.shape[2:] == (2,) and (array[..., 1] != 255).any():
+    opaque = np.iinfo(array.dtype).max if array.dtype.kind in "iu" else 1
+    if array.shape[2:] == (2,) and (array[..., 1] == opaque).mean() < 0.5:
         return np.pad(array, ((0, 0), (0, 0), (0, 1)))
     return array
 

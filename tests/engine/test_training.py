@@ -186,7 +186,9 @@ def test_every_choice_of_shots_is_scored_on_the_same_images(options, discs, tmp_
 def test_folds_do_not_begin_with_the_checkpoint_that_is_resumed(options, tmp_path):
     train(DEFAULT_CONFIG, options(tmp_path / "first", 1))
     named = {"load_from": str(tmp_path / "first/iter_1.pth")}
-    train(DEFAULT_CONFIG, options(tmp_path / "second", 1, named), resume=True, folds=2)
+    train(DEFAULT_CONFIG, options(tmp_path / "longer", 2, named), resume=True)
+    named = {"load_from": str(tmp_path / "longer/iter_2.pth")}
+    train(DEFAULT_CONFIG, options(tmp_path / "second", 2, named), resume=True, folds=2)
     starts = [read_checkpoint(path).load_from for path in tmp_path.glob("second/folds/*/*.pth")]
     assert starts == [None, None]
 

@@ -96,7 +96,9 @@ def test_two_channels_are_read_alike_from_a_file_and_an_array(tmp_path):
     two = RGB[..., :2]
     tifffile.imwrite(tmp_path / "a.tif", two.transpose(2, 0, 1), imagej=True)
     assert np.array_equal(read_image(two), read_image(tmp_path / "a.tif"))
-    assert close(read_image(np.array(Image.fromarray(GREY).convert("LA"))), GREY)
+    with_alpha = np.array(Image.fromarray(GREY).convert("LA"))
+    with_alpha[0, 0, 1] = 0
+    assert close(read_image(with_alpha), GREY) and close(read_image(with_alpha / 255), GREY)
 
 
 def test_what_is_no_image_is_named(tmp_path, save):
