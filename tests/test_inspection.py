@@ -48,11 +48,11 @@ def test_never_writes_over_an_input_or_another_file(data, tmp_path):
     inspect(data, tmp_path / "first")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/annotations.json").write_text("{}")
-    before = {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*")}
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for source, out in [(data, data), (data, "mine"), ("first/annotations.json", "first")]:
         with pytest.raises(UserError, match="--out"):
             inspect(tmp_path / source, tmp_path / out, task="regions")
-    assert before == {path: path.read_bytes() for path in tmp_path.rglob("[!.]*.*")}
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
 def test_a_second_run_drops_its_outdated_overlays_and_keeps_edits(data, tmp_path):

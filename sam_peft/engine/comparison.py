@@ -12,7 +12,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.device import get_device
 
-from sam_peft.datasets.few_shot import FewShotDataset, choose_shots, unseen
+from sam_peft.datasets.few_shot import FewShotDataset, check_shots, unseen
 from sam_peft.engine.adapter_file import build_model, read_adapter
 from sam_peft.engine.configs import DEFAULT_CONFIG, Options, find_config, is_ours, load_config
 from sam_peft.engine.identity import contents
@@ -139,7 +139,7 @@ def _splits(options: Options, shots: Sequence[int]) -> tuple[FewShotDataset, Few
     if not unseen(test.records, training.records, "training")[0]:
         raise UserError(f"{options.data}: all its {test.split} images are copies of training ones.")
     for count in shots:
-        choose_shots(training.records, count, 0)
+        check_shots(count, training.records)
     return training, test
 
 

@@ -43,7 +43,7 @@ class OutputFolder:
         self.root, self.legend = root, legend
         self.kinds = [kind for kind in SUFFIXES if labelme or kind != "labelme"]
         self.state = root / STATE
-        self.entries = self.state / "images"
+        self.entries, self.settings_file = self.state / "images", self.state / "settings"
         self.ledger = Ledger(root, "written")
 
     def _file(self, job: Job | Origin, kind: str) -> Path:
@@ -101,7 +101,7 @@ class OutputFolder:
                 raise UserError(f"{job.path} lies where results would go. Choose another --out.")
         self.ledger.check(self.root / name for name in SUMMARIES)
         for folder in folders:
-            if not (self.state / "settings").exists() and folder.exists() and any(folder.iterdir()):
+            if not self.settings_file.exists() and folder.exists() and any(folder.iterdir()):
                 raise UserError(f"{folder} is not from a prediction. Choose another --out.")
         self.state.mkdir(parents=True, exist_ok=True)
         try:
@@ -116,8 +116,7 @@ class OutputFolder:
 
         Other settings' results go only if all their images are among `jobs`, to be done again.
         """
-        settings_file = self.state / "settings"
-        same = settings_file.exists() and settings_file.read_text(encoding="utf-8") == settings
+        same = self.settings_file.exists() and self.settings_file.read_text("utf-8") == settings
         stale = [job for job in jobs if not (same and job.same)]
         stale += [replace(job, stem=job.former) for job in jobs if job.former]
         files = [self._file(job, kind) for job in stale for kind in SUFFIXES]
@@ -148,7 +147,7 @@ class OutputFolder:
             self.ledger.forget(path)  # or it would pass for one that the user weeded out
         if not same:
             shutil.rmtree(self.entries, ignore_errors=True)
-            write_text(settings_file, settings)
+            write_text(self.settings_file, settings)
         for job in jobs:
             if same and job.same:
                 self._follow(job, job.same)

@@ -88,4 +88,4 @@ def test_two_ranks_with_a_padded_sample_equal_one_process(tmp_path):
     assert (out / "report.html").read_bytes() == (alone / "report.html").read_bytes()
     coco = COCO(out / "found.json")
     assert (len(coco.imgs), len(coco.anns), len(list((out / "shown").iterdir()))) == (3, 6, 3)
-    assert not list(out.glob(".partial*"))
+    assert [path.name for path in out.glob(".*")] == [".sam_peft"]
